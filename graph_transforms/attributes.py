@@ -13,10 +13,32 @@ from tensorflow.python.framework import op_def_registry
 AttrValue = attr_value_pb2.AttrValue
 Shape = tuple[int | None, ...]
 
+PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
+PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+_FILE_OPS = frozenset({"ReadFile", "WriteFile", "MatchingFiles", "ImmutableConst"})
+
 
 def op_def(op: str) -> op_def_pb2.OpDef | None:
     """Returns the registered definition of an op type."""
     return op_def_registry.get(op)
+
+
+@functools.cache
+def is_stateless(op: str) -> bool:
+    """Says whether an op type is registered, and its outputs depend on its inputs alone."""
+    definition = op_def(op)
+    if definition is None or definition.is_stateful:
+        return False
+    if op in PLACEHOLDERS or op in PYTHON_OPS or op in _FILE_OPS:
+        return False
+    return not any(arg.is_ref for arg in (*definition.input_arg, *definition.output_arg))
+
+
+@functools.cache
+def function_attrs(op: str) -> tuple[str, ...]:
+    """Returns the names of the attributes through which an op type calls functions."""
+    definition = op_def(op)
+    return tuple(a.name for a in (definition.attr if definition else ()) if "func" in a.type)
 
 
 @functools.cache
@@ -32,8 +54,24 @@ def shape_tuple(shape: tf.TensorShape) -> Shape | None:
     return None if shape.rank is None else tuple(shape.as_list())
 
 
+def dtype_of(array: np.ndarray) -> tf.DType:
+    return tf.string if array.dtype.kind in "OSU" else tf.as_dtype(array.dtype)
+
+
+def write_tensor(array: np.ndarray, proto: Any) -> None:
+    """Stores an array in a TensorProto, with as few copies as the format allows."""
+    if array.size > 1 and array.dtype.kind in "fiu" and array.itemsize != 2:
+        proto.Clear()
+        proto.dtype = dtype_of(array).as_datatype_enum
+        for size in array.shape:
+            proto.tensor_shape.dim.add(size=size)
+        proto.tensor_content = array.tobytes()
+    else:
+        proto.CopyFrom(tf.make_tensor_proto(array, dtype_of(array)))
+
+
 def _decode_tensor(proto: Any) -> np.ndarray:
-    if not proto.tensor_shape.unknown_rank and (content := proto.tensor_content):
+    if proto.dtype != tf.string.as_datatype_enum and (content := proto.tensor_content):
         dims = [d.size for d in proto.tensor_shape.dim]
         return np.frombuffer(content, tf.as_dtype(proto.dtype).as_numpy_dtype).reshape(dims)
     return tf.make_ndarray(proto)
@@ -78,7 +116,7 @@ def _field(value: Any) -> tuple[str, Any]:
     if isinstance(value, tf.TensorShape):
         return "shape", value.as_proto()
     if isinstance(value, np.ndarray):
-        return "tensor", tf.make_tensor_proto(value)
+        return "tensor", tf.make_tensor_proto(value, dtype_of(value))
     if isinstance(value, attr_value_pb2.NameAttrList):
         return "func", value
     raise TypeError(f"A {type(value).__name__} cannot be a node attribute.")

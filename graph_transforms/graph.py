@@ -216,14 +216,45 @@ class Node:
     def remove_attr(self, name: str) -> None:
         self._changed_attrs[name] = None
 
+    def become(self, op: str, inputs: Iterable[Value] = (), /, **attrs: Any) -> None:
+        """Makes this another operation. Its name, device, readers and control edges stay."""
+        self.op, self._proto, self._changed_attrs = op, None, {}
+        self.set_inputs(inputs)
+        for key, value in attrs.items():
+            self.set_attr(key, value)
+
+    def become_constant(self, array: np.ndarray) -> None:
+        self.become("Const", dtype=attributes.dtype_of(array), value=array)
+        self.specs = ()
+
+    def add_control_inputs(self, nodes: Iterable[Node]) -> None:
+        new = [n for n in dict.fromkeys(nodes) if n is not self and self not in n.control_users]
+        self.control_inputs += tuple(new)
+        for node in new:
+            node.control_users[self] = None
+
+    @property
+    def is_used(self) -> bool:
+        """Says whether a data edge, a control edge or a graph output leaves this node."""
+        return bool(self.control_users) or any(value.uses for value in self._outputs.values())
+
     def write(self, proto: NodeDef) -> None:
         """Fills an empty NodeDef."""
-        if self._proto is not None and not self._changed_attrs:
+        changed = self._changed_attrs
+        if self._proto is not None and "value" not in changed:
             proto.CopyFrom(self._proto)
             del proto.input[:]
-        else:
-            for name in self.attr_names:
-                proto.attr[name].CopyFrom(self.raw_attr(name))
+        else:  # Do not copy a weight only to overwrite it.
+            for name, attr in self._borrowed_attrs().items():
+                if name not in changed:
+                    proto.attr[name].CopyFrom(attr)
+        for name, stored in changed.items():
+            if isinstance(stored, np.ndarray):
+                attributes.write_tensor(stored, proto.attr[name].tensor)
+            elif stored is not None:
+                proto.attr[name].CopyFrom(stored)
+            elif name in proto.attr:
+                del proto.attr[name]
         proto.name, proto.op, proto.device = self.name, self.op, self.device
         proto.input.extend([v.name if v.index else v.node.name for v in self.inputs])
         proto.input.extend([f"^{node.name}" for node in self.control_inputs])
@@ -311,7 +342,7 @@ class Graph:
 
     def add_constant(self, name: str, array: Any) -> Value:
         array = np.asarray(array)
-        return self.add("Const", name, dtype=tf.as_dtype(array.dtype), value=array).output()
+        return self.add("Const", name, dtype=attributes.dtype_of(array), value=array).output()
 
     def add_copy(self, original: Node, name: str, inputs: Iterable[Value]) -> Node:
         """Adds a node with the op, device and attributes of a node of any graph."""
@@ -341,6 +372,18 @@ class Graph:
             node.set_inputs(())
             node.set_control_inputs(())
             del self.nodes[node.name]
+
+    def discard(self, nodes: Iterable[Node]) -> None:
+        """Removes those nodes that nothing uses, then their producers likewise.
+
+        Placeholders, and ops that have state or are not registered, stay.
+        """
+        stack = list(nodes)
+        while stack:
+            node = stack.pop()
+            if node in self and not node.is_used and attributes.is_stateless(node.op):
+                stack += node.producers
+                self.remove([node])
 
     def prune(self, keep: Iterable[Node] = ()) -> None:
         """Removes every node that neither an output nor a node in `keep` needs."""
