@@ -2,6 +2,7 @@
 
 import itertools
 import pathlib
+import tempfile
 import tracemalloc
 
 import keras
@@ -153,7 +154,11 @@ class FormsTest(tf.test.TestCase, parameterized.TestCase):
     def test_guess_nests(self):
         image, tokens = tf.TensorSpec(IMAGE.shape), tf.TensorSpec(TOKENS.shape, tf.int32)
         self.assertEqual(collect([X, Z], 9).guess_specs(), [image, tokens])
-        self.assertEqual(collect(({"a": X, "b": Z}, Y), 9).guess_specs(), {"a": image, "b": tokens})
+        named = {
+            "a": tf.TensorSpec.from_spec(image, "a"),
+            "b": tf.TensorSpec.from_spec(tokens, "b"),
+        }
+        self.assertEqual(collect(({"a": X, "b": Z}, Y), 9).guess_specs(), named)
 
     @parameterized.named_parameters(
         ("shape", X[:, :2], IMAGE, r"\(None, 4, 3, 1\).*\(10, 2, 3, 1\)"),
@@ -214,7 +219,7 @@ class ChoiceTest(tf.test.TestCase):
 class FilesTest(tf.test.TestCase):
     def setUp(self):
         super().setUp()
-        self.folder = pathlib.Path(self.create_tempdir("données à part").full_path)
+        self.folder = pathlib.Path(tempfile.mkdtemp("données à part", dir=self.get_temp_dir()))
 
     def npz(self, *arrays, **named):
         np.savez(self.folder / "data.npz", *arrays, **named)
