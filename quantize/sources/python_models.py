@@ -1,0 +1,274 @@
+"""Reads models that live in Python: Keras models, modules, functions and callables."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from quantize.errors import ModelError
+from quantize.sources.source import Request, Source
+from quantize.sources.tracing import Tracer, exact_scopes, handle_of, leaf_names
+
+_NO_INPUTS = (
+    "The model does not declare its inputs. Give `input_shapes`, such as [[None, 32, 32, 3]], "
+    "or some data."
+)
+_PER_CALL_STATE = (
+    "_losses",
+    "_loss_ids",
+    "_losses_override",
+    "_updates",
+    "_saved_model_inputs_spec",
+)
+
+
+def is_keras_layer(model: Any) -> bool:
+    packages = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    return any(package and isinstance(model, package.layers.Layer) for package in packages)
+
+
+def read_keras(model: Any, request: Request) -> Source:
+    """Reads a Keras 3 or Keras 2 model, or a single layer."""
+    layers = list(model._flatten_layers())
+    scopes = {layer.name for layer in layers}
+    parameters = _required(model.call)
+
+    def call(inputs: Any, training: bool) -> tuple[Any, Sequence[Any]]:
+        arguments = inputs if len(parameters) > 1 and isinstance(inputs, list | tuple) else [inputs]
+        outermost = model.name if len(layers) > 1 else ""
+        with _left_unchanged(layers), exact_scopes(scopes, outermost):
+            outputs = model(*arguments, training=training)
+            return outputs, model.losses if training else ()
+
+    def describe() -> list[tuple[Any, str, bool]]:
+        trainable = {id(variable) for variable in model.trainable_variables}
+        return [
+            (handle_of(v.value), v.path, id(v) in trainable)
+            if hasattr(v, "path")
+            else (handle_of(v), v.name.removesuffix(":0"), id(v) in trainable)
+            for v in model.variables
+        ]
+
+    if declared := getattr(model, "inputs", None):
+        nest = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+        nest = nest if nest is not None else declared if len(declared) > 1 else declared[0]
+        specs = tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), nest)
+        names = [t._keras_history[0].name for t in tf.nest.flatten(nest)]
+        names = leaf_names(nest, "input") if isinstance(nest, Mapping) else names
+    else:
+        specs = _undeclared_specs(request, _last_call_specs(model))
+        names = _input_names(specs, parameters)
+    tracer = Tracer(call, specs, names, _output_names(model), describe)
+    is_stateful = any(getattr(layer, "stateful", False) for layer in layers)
+    return _trace(tracer, request, True, any_batch=not is_stateful, any_dtype=not declared)
+
+
+def _output_names(model: Any) -> list[str]:
+    """Returns the names of the layers that give the outputs, numbered where one gives several."""
+    names: list[str] = []
+    for tensor in getattr(model, "outputs", None) or ():
+        name = tensor._keras_history[0].name
+        names.append(f"{name}_{len(names)}" if name in names else name)
+    return names
+
+
+def _last_call_specs(model: Any) -> Any:
+    """Returns the inputs that a subclassed model was built for, if it remembers them."""
+    if (specs := getattr(model, "_saved_model_inputs_spec", None)) is not None:
+        return tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
+    shapes = list((getattr(model, "_build_shapes_dict", None) or {}).values())
+    return _specs_of(shapes[0] if len(shapes) == 1 else shapes, True) if shapes else None
+
+
+def _specs_of(shapes: Any, any_batch: bool = False) -> Any:
+    if isinstance(shapes, Mapping):
+        return {key: _specs_of(shape, any_batch) for key, shape in shapes.items()}
+    if not all(size is None or isinstance(size, int) for size in shapes):
+        return [_specs_of(shape, any_batch) for shape in shapes]
+    sizes = [None if size == -1 else size for size in shapes]
+    return tf.TensorSpec([None, *sizes[1:]] if any_batch else sizes, tf.float32)
+
+
+@contextlib.contextmanager
+def _left_unchanged(layers: Sequence[Any]) -> Iterator[None]:
+    """Restores what a call leaves on layers: losses, and the counters of Keras 2's seeds."""
+    saved = []
+    for layer in layers:
+        for owner, keys in (
+            (layer, _PER_CALL_STATE),
+            (getattr(layer, "_thread_local", None), ("eager_losses",)),
+            (getattr(layer, "_random_generator", None), ("_seed",)),
+        ):
+            state = getattr(owner, "__dict__", {})
+            for key in keys:
+                if key in state:
+                    saved.append((state, key, state[key]))
+                    if isinstance(state[key], list | set):
+                        state[key] = (list if isinstance(state[key], list) else set)(state[key])
+    try:
+        yield
+    finally:
+        for state, key, value in saved:
+            state[key] = value
+
+
+def read_callable(model: Any, request: Request) -> Source:
+    """Reads a tf.Module, a tf.function, a ConcreteFunction or any other callable."""
+    if isinstance(model, tf.types.experimental.ConcreteFunction):
+        return _read_concrete(model, request)
+    function = model if not isinstance(model, tf.Module) else _entry_point(model, request.signature)
+    if not inspect.isroutine(function) and hasattr(function.__call__, "python_function"):
+        function = function.__call__
+    if isinstance(function, tf.types.experimental.ConcreteFunction):
+        return _read_concrete(function, request)
+    declared = getattr(function, "input_signature", None)
+    function = getattr(function, "python_function", function)
+    accepted = inspect.signature(function).parameters
+    parameters = _required(function)
+    keywords = {}
+    if declared is None:
+        keywords = {key: value for key, value in request.feeds.items() if key in accepted}
+        parameters = [name for name in parameters if name not in keywords]
+        specs = _undeclared_specs(request, None)
+    else:
+        parameters = list(accepted)[: len(declared)]
+        specs = declared[0] if len(declared) == 1 else list(declared)
+    has_training_mode = "training" in accepted and "training" not in parameters
+
+    def call(inputs: Any, training: bool) -> tuple[Any, Sequence[Any]]:
+        extra = {**keywords, "training": training} if has_training_mode else keywords
+        if len(parameters) == 1 or not tf.nest.is_nested(inputs):
+            return function(inputs, **extra), ()
+        if isinstance(inputs, Mapping):
+            return function(**inputs, **extra), ()
+        return function(*inputs, **extra), ()
+
+    tracer = Tracer(call, specs, _input_names(specs, parameters))
+    source = _trace(tracer, request, has_training_mode, any_batch=True, any_dtype=declared is None)
+    return dataclasses.replace(source, bound=tuple(keywords))
+
+
+def _read_concrete(function: Any, request: Request) -> Source:
+    positional, named = function.structured_input_signature
+
+    def tensors_only(items: Any) -> Any:
+        return all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(items))
+
+    slots = [slot for slot, item in enumerate(positional) if tensors_only(item)]
+    named = {key: item for key, item in named.items() if tensors_only(item)}
+    items = [*(positional[slot] for slot in slots), *named.values()]
+    specs = items[0] if len(items) == 1 else items if slots else named
+
+    def call(inputs: Any, training: bool) -> tuple[Any, Sequence[Any]]:
+        given = [inputs] if len(items) == 1 else inputs if slots else [inputs[k] for k in named]
+        filled = dict(zip(slots, given))
+        arguments = [filled.get(slot, item) for slot, item in enumerate(positional)]
+        return function(*arguments, **dict(zip(named, given[len(slots) :]))), ()
+
+    names = list(named) if len(items) == 1 and not slots else _input_names(specs, ())
+    return _trace(Tracer(call, specs, names), request, False, any_batch=False, any_dtype=False)
+
+
+def _entry_point(module: Any, signature: str | None) -> Any:
+    """Returns the method that `signature` names, or else the module's only way in."""
+    if signature is None and callable(module):
+        return module.__call__
+    members = {**vars(type(module)), **vars(module)}
+    methods = sorted(key for key, member in members.items() if hasattr(member, "python_function"))
+    if signature is None and len(methods) == 1:
+        return getattr(module, methods[0])
+    if signature is not None and callable(getattr(module, signature, None)):
+        return getattr(module, signature)
+    raise ModelError(
+        f"Name the method of {type(module).__name__} to quantize with `signature`; its "
+        f"tf.functions are {methods}."
+    )
+
+
+def _required(function: Any) -> list[str]:
+    """Returns the names of the parameters that must be given a tensor."""
+    return [
+        name
+        for name, p in inspect.signature(function).parameters.items()
+        if p.default is p.empty
+        and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        and name != "training"
+    ]
+
+
+def _input_names(specs: Any, parameters: Sequence[str]) -> list[str]:
+    flat = tf.nest.flatten(specs)
+    if isinstance(specs, Mapping):
+        return leaf_names(specs, "input")
+    stem = parameters[0] if len(parameters) == 1 else "input"
+    fallback = parameters if len(parameters) == len(flat) else leaf_names(specs, stem)
+    names = [spec.name or name for spec, name in zip(flat, fallback)]
+    return names if len(set(names)) == len(names) else list(fallback)
+
+
+def _undeclared_specs(request: Request, remembered: Any) -> Any:
+    if request.data_specs is not None:
+        return request.data_specs
+    if request.input_shapes is not None and not request.inputs:
+        specs = _specs_of(request.input_shapes)
+        return specs[0] if isinstance(specs, list) and len(specs) == 1 else specs
+    if remembered is None:
+        raise ModelError(_NO_INPUTS)
+    return remembered
+
+
+def _trace(
+    tracer: Tracer, request: Request, has_training_mode: bool, *, any_batch: bool, any_dtype: bool
+) -> Source:
+    """Traces on the most general inputs that the model accepts."""
+    names = tracer.input_names
+    flat = tf.nest.flatten(tracer.specs)
+    if not all(type(spec) is tf.TensorSpec for spec in flat):
+        raise ModelError(f"The model's inputs must be dense tensors, but they are {flat}.")
+    given = [None] * len(names) if request.inputs else request.shapes_for(names)
+    shapes = [
+        tf.TensorShape(shape)
+        if shape is not None and (any_dtype or spec.shape.is_compatible_with(shape))
+        else data.shape
+        if spec.shape.rank is None and data is not None
+        else spec.shape
+        for spec, shape, data in zip(flat, given, request.data_for(names))
+    ]
+    dtypes = [tf.float32 if any_dtype and s.dtype.is_floating else s.dtype for s in flat]
+    attempts = [(shapes, dtypes)]
+    if any_batch and all(shape.rank for shape in shapes):
+        attempts.insert(0, ([tf.TensorShape([None, *shape[1:]]) for shape in shapes], dtypes))
+    if any_dtype:
+        # Integer data may be token ids, or pixels for a model that wants them as floats.
+        pixels = [tf.float32 if dtype.size < 4 else dtype for dtype in dtypes]
+        for floats in (pixels, [tf.float32] * len(flat)):
+            attempts += [(sizes, floats) for sizes, _ in attempts]
+        attempts.append(
+            ([tf.TensorShape([s[0] or 1, *s[1:]] if s.rank else s) for s in shapes], dtypes)
+        )
+    unique = [attempt for i, attempt in enumerate(attempts) if attempt not in attempts[:i]]
+    failures = []
+    for sizes, types in unique:
+        tracer.specs = tf.nest.pack_sequence_as(
+            tracer.specs, list(map(tf.TensorSpec, sizes, types))
+        )
+        try:
+            source = tracer.source(has_training_mode)
+        except ModelError as error:
+            failures.append(error)
+            continue
+        ends = [
+            dataclasses.replace(end, shape=tuple(shape.merge_with(traced)))
+            if shape.rank is not None
+            else end
+            for end, shape, traced in zip(source.inputs, shapes, sizes)
+        ]
+        is_open = all(shape.rank and shape[0] is None for shape in sizes)
+        return dataclasses.replace(source, inputs=ends, takes_any_batch=is_open)
+    raise failures[0]

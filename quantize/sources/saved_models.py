@@ -1,0 +1,175 @@
+"""Reads SavedModels from their protos. Loading one with TensorFlow would run its init ops."""
+
+from __future__ import annotations
+
+import dataclasses
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
+from tensorflow.python.saved_model import nested_structure_coder
+
+from graph_transforms import attributes
+from graph_transforms.attributes import AttrValue
+from graph_transforms.errors import suggestion
+from graph_transforms.files import read_message
+from graph_transforms.graph import Graph, Value
+from quantize.errors import ModelError
+from quantize.sources import checkpoints
+from quantize.sources.source import End, Request, Source
+
+_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+def find(path: pathlib.Path) -> pathlib.Path | None:
+    """Returns the proto of the SavedModel that a folder or file stands for."""
+    files = [path] if path.name in _FILES else [path / name for name in _FILES]
+    return next((file for file in files if file.is_file()), None)
+
+
+def choose_signature(names: Sequence[str], wanted: str | None) -> str:
+    names = sorted(name for name in names if not name.startswith("__"))
+    if wanted is not None and wanted not in names:
+        raise ModelError(
+            f"The model has no signature {wanted!r}; it has {names}.{suggestion(wanted, names)}"
+        )
+    if wanted is None and "serving_default" in names:
+        return "serving_default"
+    if wanted is None and len(names) != 1:
+        raise ModelError(
+            f"The model has no default signature. Give one of {names} as `signature`."
+            if names
+            else "The model has no signature. Save it with one, or give `inputs` and `outputs`."
+        )
+    return wanted or names[0]
+
+
+def read(file: pathlib.Path, request: Request) -> Source:
+    metas = read_message(file, saved_model_pb2.SavedModel(), "meta_graphs").meta_graphs
+    meta = min(metas, key=lambda m: ("serve" not in (tags := m.meta_info_def.tags), len(tags)))
+    keys = checkpoints.checkpoint_keys(meta)
+    tensors = checkpoints.open_checkpoint(file.parent / "variables" / "variables") if keys else {}
+    nodes = _variable_nodes(tensors, keys)
+    objects = meta.object_graph_def.nodes
+    trainable = checkpoints.trainable_nodes(meta)
+    trainable |= {name for i, name in nodes.items() if objects and objects[i].variable.trainable}
+    source = Source(meta.graph_def, checkpoints.variables_from(tensors, keys, trainable))
+    is_cut = request.inputs and request.outputs and request.signature is None
+    if is_cut and "serving_default" not in meta.signature_def:
+        return source
+    signature = meta.signature_def[choose_signature(list(meta.signature_def), request.signature)]
+    inputs, outputs = _ends(signature.inputs), _ends(signature.outputs)
+    source = dataclasses.replace(
+        source,
+        inputs=inputs,
+        outputs=outputs,
+        input_structure=_structure(inputs),
+        output_structure=_structure(outputs),
+    )
+    if request.signature in (None, "serving_default"):
+        training = _keras_training(source, meta.object_graph_def, nodes)
+        source = dataclasses.replace(source, training=training, is_traced=training is not None)
+    return source
+
+
+def _ends(infos: Mapping[str, Any]) -> list[End]:
+    if sparse := [key for key, info in infos.items() if not info.name]:
+        raise ModelError(f"The signature's {sparse[0]!r} is not a dense tensor. Give another one.")
+    return [
+        End(key, info.name, attributes.shape_tuple(tf.TensorShape(info.tensor_shape)))
+        for key, info in sorted(infos.items(), key=lambda item: _natural_order(item[0]))
+    ]
+
+
+def _natural_order(name: str) -> tuple[str, int, str]:
+    """Puts "output_2" before "output_10", since a signature keeps no order of its own."""
+    stem = name.rstrip("0123456789")
+    return stem, len(name), name
+
+
+def _structure(ends: Sequence[End]) -> Any:
+    return 0 if len(ends) == 1 else {end.name: index for index, end in enumerate(ends)}
+
+
+def _variable_nodes(tensors: Mapping[str, Any], keys: Mapping[str, str]) -> dict[int, str]:
+    """Returns the graph node for each variable of a TF2 object graph, by its number there."""
+    if _OBJECT_GRAPH not in tensors:
+        return {}
+    objects = trackable_object_graph_pb2.TrackableObjectGraph.FromString(tensors[_OBJECT_GRAPH])
+    names = {key: name for name, key in keys.items()}
+    return {
+        index: names[attribute.checkpoint_key]
+        for index, item in enumerate(objects.nodes)
+        for attribute in item.attributes
+        if attribute.checkpoint_key in names
+    }
+
+
+def _keras_training(
+    source: Source, saved: Any, variables: Mapping[int, str]
+) -> Callable[[], Source] | None:
+    """Returns a builder of the training mode, if Keras 2 saved one along with its losses."""
+
+    def children(item: Any) -> dict[str, Any]:
+        return {child.local_name: saved.nodes[child.node_id] for child in item.children}
+
+    root = children(saved.nodes[0]) if saved.nodes else {}
+    if (call := root.get("call_and_return_all_conditional_losses")) is None:
+        return None
+    specs = {}
+    for name in call.function.concrete_functions:
+        signature = saved.concrete_functions[name].canonicalized_input_signature
+        arguments = tf.nest.flatten(nested_structure_coder.decode_proto(signature))
+        if any(argument is True for argument in arguments):
+            specs[name] = [item for item in arguments if isinstance(item, tf.TensorSpec)]
+    if not specs:
+        return None
+
+    def build() -> Source:
+        # One trace takes the inputs under the names that the signature has.
+        inputs = {end.name: end.tensor for end in source.inputs}
+        name = max(specs, key=lambda key: sum(spec.name in inputs for spec in specs[key]))
+        graph = Graph(source.graph_def)
+        order = [spec.name for spec in specs[name]] if len(inputs) > 1 else list(inputs)
+        if sorted(order) != sorted(inputs):
+            raise ModelError("its saved training function takes other inputs than its signature")
+        arguments = [graph.value(inputs[key]) for key in order]
+        results = _call(graph, saved, name, arguments, variables)
+        count = len(source.outputs)
+        losses = results[count:]
+        for regularizer in children(root["regularization_losses"]).values():
+            losses += _call(graph, saved, regularizer.function.concrete_functions[0], [], variables)
+        outputs = [End(end.name, value.name) for end, value in zip(source.outputs, results)]
+        return dataclasses.replace(
+            source,
+            graph_def=graph.to_graph_def(),
+            outputs=outputs,
+            losses=[loss.name for loss in losses],
+            is_traced=True,
+        )
+
+    return build
+
+
+def _call(
+    graph: Graph, saved: Any, name: str, arguments: list[Value], variables: Mapping[int, str]
+) -> list[Value]:
+    """Adds a call of a saved function, with the variables and constants that it captured."""
+    for index in saved.concrete_functions[name].bound_inputs:
+        node = variables.get(index) or saved.nodes[index].constant.operation
+        if not node:
+            raise ModelError("its saved training function captures more than variables")
+        arguments = [*arguments, graph.value(node)]
+    signature = next(f.signature for f in graph.library.function if f.signature.name == name)
+    call = graph.add(
+        "StatefulPartitionedCall",
+        "StatefulPartitionedCall",
+        arguments,
+        Tin=[tf.as_dtype(argument.type) for argument in signature.input_arg],
+        Tout=[tf.as_dtype(result.type) for result in signature.output_arg],
+        f=AttrValue(func={"name": name}),
+    )
+    return [call.output(index) for index in range(len(signature.output_arg))]

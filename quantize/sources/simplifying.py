@@ -1,0 +1,100 @@
+"""The passes that take any cut graph to a flat and stateless one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graph_transforms import control_flow
+from graph_transforms.constants import fold_constants
+from graph_transforms.duplicates import merge_duplicates
+from graph_transforms.graph import Graph, Node, reachable
+from quantize.errors import ModelError
+from quantize.sources import closures, leftovers, norms, safety, stateless, weights
+from quantize.sources.source import Draft, Source, is_entry
+
+_LOOPS = closures.LOOPS | {"LoopCond"}
+_CONTROL_FLOW = closures.CALLERS | {"Switch", "RefSwitch"}
+
+
+def simplify(draft: Draft, source: Source) -> None:
+    graph = draft.graph
+    leftovers.drop_observers(graph)
+    leftovers.settle_fake_quant_ranges(graph)
+    graph.prune()
+    safety.check_ops(graph, stateful=False)
+    stateless.expose_constant_variables(draft)
+    flatten(graph)
+    stateless.expose_assigned_variables(draft)
+    leftovers.drop_control_edges(graph)
+    _drop_cut_off_extras(draft)
+    safety.check_ops(graph, stateful=True)
+    leftovers.drop_identities(graph)
+    weights.freeze_ranges(draft)
+    if source.is_traced:
+        norms.expand_fused_norms(graph)
+    fold(graph)
+    leftovers.drop_identities(graph)
+    if not source.variables:
+        weights.promote_weights(draft)
+    merge_duplicates(graph)
+    closures.name_functions_by_content(graph)
+
+
+def flatten(graph: Graph) -> None:
+    """Resolves the branches and loops that do not depend on the data."""
+    if any(node.op in _CONTROL_FLOW for node in graph):
+        control_flow.drop_dead_branches(graph)
+        control_flow.unroll_loops(graph)
+        control_flow.drop_dead_branches(graph)
+        leftovers.shorten_names(graph)
+        leftovers.drop_observers(graph)
+        graph.prune()
+
+
+def fold(graph: Graph, keep: Callable[[Node], bool] = lambda node: False) -> None:
+    fold_constants(graph, exclude=lambda node: weights.is_fake_quant(node) or keep(node))
+    leftovers.drop_control_edges(graph)
+
+
+def count_loops(graph: Graph) -> int:
+    return sum(node.op in _LOOPS for node in graph)
+
+
+def _drop_cut_off_extras(draft: Draft) -> None:
+    """Drops the losses and assignments of the part that was cut off, and refuses unfed nodes."""
+    graph = draft.graph
+    fed = {*draft.variables, *(end.tensor for end in draft.inputs)}
+    unfed = [node for node in graph if is_entry(node) and node.name not in fed]
+    starved = reachable(unfed, lambda node: node.consumers)
+    count = len(draft.output_names)
+    outputs, extras = graph.outputs[:count], graph.outputs[count:]
+    needed = reachable((value.node for value in outputs), lambda node: node.producers)
+    if names := [node.name for node in unfed if node in needed]:
+        raise ModelError(
+            f"The outputs also depend on {', '.join(map(repr, names))}. Give a setting its value "
+            f"for inference in `feeds`, as in feeds={{{names[0]!r}: ...}}, or name data in `inputs`."
+        )
+    losses = [value for value in extras[: draft.loss_count] if value.node not in starved]
+    writes = {
+        name: value
+        for name, value in zip(draft.written, extras[draft.loss_count :])
+        if value.node not in starved
+    }
+    draft.loss_count, draft.written = len(losses), list(writes)
+    graph.set_outputs([*outputs, *losses, *writes.values()])
+    graph.prune()
+
+
+def drop_unread_states(draft: Draft) -> None:
+    """Drops assignments that no later call would notice, such as those of counters."""
+    graph = draft.graph
+    count = len(draft.output_names)
+    writes = dict(zip(draft.written, graph.outputs[count:]))
+
+    def feeders(node: Node) -> list[Node]:
+        return [writes[node.name].node] if node.name in writes else node.producers
+
+    needed = reachable((value.node for value in graph.outputs[:count]), feeders)
+    draft.written = [name for name in writes if graph.nodes.get(name) in needed]
+    graph.set_outputs([*graph.outputs[:count], *(writes[name] for name in draft.written)])
+    graph.prune()

@@ -1,0 +1,187 @@
+"""Traces a Python callable to a graph whose variables are named nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
+
+from graph_transforms.graph import Graph, Node
+from quantize.errors import ModelError
+from quantize.program import Variable
+from quantize.sources.source import End, Source, index_structure
+
+# Takes the nest of inputs and `training`; returns the nest of outputs and the losses.
+Call = Callable[[Any, bool], tuple[Any, Sequence[Any]]]
+
+
+@dataclasses.dataclass
+class Tracer:
+    """Traces one model, once for each mode."""
+
+    call: Call
+    specs: Any  # A nest of TensorSpecs.
+    input_names: Sequence[str]
+    output_names: Sequence[str] = ()
+    # Lists (handle, name, trainable) where the model knows better than its tf.Variables.
+    describe: Callable[[], Sequence[tuple[Any, str, bool]]] = tuple
+    _variables: dict[int, Variable] = dataclasses.field(default_factory=dict)
+
+    def source(self, has_training_mode: bool) -> Source:
+        training = (lambda: self._trace(True)) if has_training_mode else None
+        return dataclasses.replace(self._trace(False), training=training)
+
+    def _trace(self, training: bool) -> Source:
+        def run(*flat: tf.Tensor) -> Any:
+            outputs, losses = self.call(tf.nest.pack_sequence_as(self.specs, flat), training)
+            return outputs, [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in losses]
+
+        specs = [
+            tf.TensorSpec(spec.shape, spec.dtype, node_name(name))
+            for spec, name in zip(tf.nest.flatten(self.specs), self.input_names)
+        ]
+        traced = _concrete_function(run, specs)
+        outputs, losses = traced.structured_outputs
+        flat = tf.nest.flatten(outputs)
+        if not flat or not all(isinstance(output, tf.Tensor) for output in flat):
+            raise ModelError(f"The model must return dense tensors, but it returns {outputs!r}.")
+        graph = Graph(traced.graph.as_graph_def(), [t.name for t in traced.outputs])
+        inputs = [graph.node(tensor.op.name) for tensor in traced.inputs[: len(specs)]]
+        variables = self._name_variables(graph, traced)
+        names = self.output_names
+        if len(names) != len(flat) or _has_keys(outputs):
+            names = leaf_names(outputs, "output")
+        return Source(
+            graph.to_graph_def(),
+            variables,
+            [End(name, node.name) for name, node in zip(self.input_names, inputs)],
+            [End(name, value.name) for name, value in zip(names, graph.outputs)],
+            index_structure(self.specs),
+            index_structure(outputs),
+            [value.name for value in graph.outputs[len(flat) :]],
+            is_traced=True,
+        )
+
+    def _name_variables(self, graph: Graph, traced: Any) -> dict[str, Variable]:
+        """Turns captures into variable nodes and constants."""
+        known = {
+            id(handle_of(v)): (v.name.removesuffix(":0"), v.trainable) for v in traced.variables
+        }
+        known.update((id(handle), rest) for handle, *rest in self.describe())
+        taken = {variable.tensor for variable in self._variables.values()}
+        variables = {}
+        for captured, placeholder in zip(
+            traced.captured_inputs, traced.inputs[len(self.input_names) :]
+        ):
+            old = graph.node(placeholder.op.name)
+            if captured.dtype != tf.resource:
+                new = graph.add_constant(f"{old.name}/value", captured.numpy()).node
+            elif (variable := self._variable(captured, known, old, taken)) is None:
+                continue  # A table, which is refused if the outputs need it.
+            else:
+                if variable.tensor in graph.nodes:
+                    graph.rename(graph.node(variable.tensor), graph.unique_name(variable.tensor))
+                new = graph.add(
+                    "VarHandleOp",
+                    variable.tensor,
+                    dtype=tf.as_dtype(variable.value.dtype),
+                    shape=tf.TensorShape(variable.value.shape),
+                    shared_name=variable.tensor,
+                )
+                variables[new.name] = variable
+            old.output().replace_uses(new.output())
+            graph.remove([old])
+        return variables
+
+    def _variable(
+        self, handle: Any, known: Mapping[int, Any], node: Node, taken: set[str]
+    ) -> Variable | None:
+        if id(handle) not in self._variables:
+            contents = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
+            if not contents:
+                return None
+            name, trainable = known.get(id(handle), (node.name, False))
+            value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=contents[0].dtype)
+            tensor, count = node_name(name), 0
+            while tensor in taken or tensor in self.input_names:
+                count += 1
+                tensor = f"{node_name(name)}_{count}"
+            taken.add(tensor)
+            self._variables[id(handle)] = Variable(
+                tensor, name, np.asarray(value.numpy()), trainable
+            )
+        return self._variables[id(handle)]
+
+
+def _concrete_function(run: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
+    try:
+        try:
+            return tf.function(run, autograph=False).get_concrete_function(*specs)
+        except tf.errors.OperatorNotAllowedInGraphError:
+            # Autograph is slow, and only Python control flow on tensors needs it.
+            return tf.function(run).get_concrete_function(*specs)
+    except ModelError:
+        raise
+    except Exception as error:  # The model's own code may raise anything.
+        shapes = ", ".join(f"{spec.name}: {spec.dtype.name} {spec.shape}" for spec in specs)
+        raise ModelError(
+            f"The model could not be traced on ({shapes}). Check the data or `input_shapes`, and "
+            f"that the model runs inside tf.function. It raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def handle_of(variable: Any) -> Any:
+    """Returns the handle that a trace captures for a tf.Variable, mirrored or not."""
+    is_mirrored = isinstance(variable, tf.distribute.DistributedValues)
+    return (variable.values[0] if is_mirrored else variable).handle
+
+
+def node_name(name: str) -> str:
+    """Returns the nearest name that TensorFlow accepts for a node."""
+    legal = "".join(c if c.isascii() and (c.isalnum() or c in "_./-") else "_" for c in name)
+    return legal if legal[:1].isalnum() else f"x{legal}"
+
+
+def _has_keys(nest: Any) -> bool:
+    return any(isinstance(step, str) for path in _paths(nest) for step in path)
+
+
+def _paths(nest: Any) -> list[tuple[Any, ...]]:
+    return list(tf.__internal__.nest.yield_flat_paths(nest))
+
+
+def leaf_names(nest: Any, stem: str) -> list[str]:
+    """Names the leaves of a nest by their keys, or else by `stem` and their position."""
+    return [
+        "_".join(map(str, path if path and isinstance(path[0], str) else (stem, *(path or [0]))))
+        for path in _paths(nest)
+    ]
+
+
+@contextlib.contextmanager
+def exact_scopes(names: Collection[str], outermost: str) -> Iterator[None]:
+    """Keeps TensorFlow from numbering these scopes in the trace, and leaves the outermost out.
+
+    Keras opens a layer's scope twice, so the nodes of "dense" would be under "dense_1".
+    """
+    graph = tf.compat.v1.get_default_graph()
+    numbered = graph.name_scope
+
+    def name_scope(name: str | None) -> Any:
+        outer = graph.get_name_scope()
+        if not outer and name == outermost:
+            return numbered("")
+        if name in names:
+            return numbered(f"{outer}/{name}/" if outer else f"{name}/")
+        return numbered(name)
+
+    graph.name_scope = name_scope
+    try:
+        yield
+    finally:
+        del graph.name_scope

@@ -1,0 +1,43 @@
+"""Runs a Program with TensorFlow alone."""
+
+import numpy as np
+import tensorflow as tf
+
+
+def function_of(program, *, training=False, live_norms=False):
+    """Returns f(inputs, values, fetches), which runs the graph inside a tf.function."""
+    graph_def = tf.compat.v1.GraphDef()
+    graph_def.CopyFrom(program.graph_def)
+    detours = dict(program.training.detours) if training else {}
+    detours.update(program.training.norm_detours if live_norms else {})
+    for node in graph_def.node:
+        if node.name in detours:
+            assert node.op == "Identity"
+            node.input[0] = detours[node.name]
+
+    @tf.function(autograph=False)
+    def run(inputs, values, fetches):
+        feeds = {**values, **{port.tensor: x for port, x in zip(program.inputs, inputs)}}
+        return tf.graph_util.import_graph_def(graph_def, feeds, list(fetches))
+
+    return run
+
+
+def values_of(program):
+    values = {variable.tensor: tf.constant(variable.value) for variable in program.variables}
+    return values | {state.read: tf.constant(state.initial) for state in program.states}
+
+
+def run(program, inputs, fetches=None, values=None, **mode):
+    fetches = tuple(fetches or [port.tensor for port in program.outputs])
+    inputs = [tf.constant(x) for x in inputs]
+    results = function_of(program, **mode)(inputs, values_of(program) | (values or {}), fetches)
+    return [result.numpy() for result in results]
+
+
+def ops(program):
+    return {node.op for node in program.graph_def.node}
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
