@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graph_transforms.control_flow.edits import ROUTING, forward, joined
 from graph_transforms.control_flow.functions import (
     PARTITIONED_CALLS,
     Body,
@@ -19,8 +20,6 @@ from graph_transforms.graph import Graph, Node, Value
 
 MAX_NESTING = 100
 MAX_INLINED_NODES = 5_000_000
-
-_ROUTING_OPS = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
 
 
 def inline_calls(graph: Graph) -> None:
@@ -43,7 +42,7 @@ class Inliner:
         self.graph = graph
         self.functions = Functions(graph)
         # Among Switch and Enter nodes, a call's inputs decide whether and when its body runs.
-        self._routed = any(node.op in _ROUTING_OPS for node in graph)
+        self._routed = any(node.op in ROUTING for node in graph)
         self._extents: dict[str, tuple[int, int]] = {}
 
     def inline(self, nodes: Iterable[Node]) -> list[Node]:
@@ -139,53 +138,10 @@ class Inliner:
         return self._extents[name]
 
 
-def joined(graph: Graph, name: str, nodes: Sequence[Node]) -> list[Node]:
-    """Returns at most one node, which runs after all the given ones."""
-    if len(nodes) < 2:
-        return list(nodes)
-    join = graph.add("NoOp", name)
-    join.set_control_inputs(nodes)
-    return [join]
-
-
-def forward(
-    graph: Graph,
-    node: Node,
-    results: Sequence[Value],
-    dtypes: Sequence[tf.DType],
-    after: Sequence[Node] = (),
-) -> None:
-    """Turns a node into an identity of `results` that waits for `after`.
-
-    Its consumers get each result on its own, so that they do not depend on the other results.
-    """
-    for value in node.used_outputs:
-        uses = [use for use in value.uses if use.node is not graph.sink]
-        if value.index >= len(results):
-            raise GraphError(f"The graph reads {value.name!r}, an output that does not exist.")
-        result = results[value.index]
-        if after and uses:
-            name = f"{node.name}/output_{value.index}"
-            result = graph.add("Identity", name, [result], T=dtypes[value.index]).output()
-            result.node.set_control_inputs(after)
-        value.replace_uses(result, uses)
-    if len(results) == 1:
-        become(node, "Identity", results, T=dtypes[0])
-    elif results:
-        become(node, "IdentityN", results, T=list(dtypes))
-    else:
-        become(node, "NoOp", ())
-    node.set_control_inputs(after)
-
-
 def become(node: Node, op: str, inputs: Iterable[Value], /, **attrs: Any) -> None:
     """Gives a node another op, inputs and attributes. Its name and consumers stay."""
-    for name in node.attr_names:
-        node.remove_attr(name)
-    node.op, node.specs = op, ()
-    node.set_inputs(inputs)
-    for name, value in attrs.items():
-        node.set_attr(name, value)
+    node.become(op, inputs, **attrs)
+    node.specs = ()
 
 
 def _callee(call: Node) -> tuple[str, dict[str, Any]]:

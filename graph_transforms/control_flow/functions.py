@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from graph_transforms import attributes
-from graph_transforms.attributes import AttrValue
+from graph_transforms import attributes, signatures
 from graph_transforms.errors import GraphError
 from graph_transforms.graph import Graph, Node, Value
 
@@ -131,42 +130,31 @@ def argument_type(arg: Any, attrs: Mapping[str, Any]) -> tf.DType:
 
 def drop_unused_functions(graph: Graph) -> None:
     """Removes the library functions that no node leads to."""
-    protos = Functions(graph).protos
-    if not protos:
+    old = graph.library
+    if not old.function:
         return
-    gradients = {entry.function_name: entry.gradient_func for entry in graph.library.gradient}
-    pending = [name for node in graph for name in _mentioned(node.op, _function_attrs(node))]
-    used = set()
-    while pending:
-        name = pending.pop()
-        if name in protos and name not in used:
-            used.add(name)
-            pending.append(gradients.get(name, ""))
-            for inner in protos[name].node_def:
-                pending.extend(_mentioned(inner.op, inner.attr.values()))
-    if len(used) == len(protos):
+    gradients = {entry.function_name: entry.gradient_func for entry in old.gradient}
+    # Only its attributes tell which functions an unregistered op calls.
+    wanted = [
+        function.name
+        for node in graph
+        if attributes.op_def(node.op) is None
+        for attr in map(node.raw_attr, node.attr_names)
+        if attr is not None
+        for function in (attr.func, *attr.list.func)
+    ]
+    used: set[str] = set()
+    callers = list(graph)
+    while callers := callers + [Node(name, name) for name in wanted]:
+        found = {f.signature.name for f in signatures.called_functions(callers, old)} - used
+        used |= found
+        callers, wanted = [], [gradients[name] for name in found if name in gradients]
+    if len(used) == len(old.function):
         return
     # A new library, since inlined nodes still borrow their attributes from the old one.
-    old, graph.library = graph.library, type(graph.library)()
-    graph.library.function.extend(proto for name, proto in protos.items() if name in used)
+    graph.library = type(old)()
+    graph.library.function.extend(f for f in old.function if f.signature.name in used)
     graph.library.gradient.extend(g for g in old.gradient if g.function_name in used)
     graph.library.registered_gradients.extend(
         g for g in old.registered_gradients if g.gradient_func in used
     )
-
-
-def _function_attrs(node: Node) -> list[AttrValue]:
-    definition = attributes.op_def(node.op)
-    if definition is None:
-        names = node.attr_names
-    else:
-        names = [attr.name for attr in definition.attr if "func" in attr.type]
-    return [attr for name in names if (attr := node.raw_attr(name)) is not None]
-
-
-def _mentioned(op: str, attrs: Iterable[AttrValue]) -> Iterator[str]:
-    """Yields every name that may be a function's."""
-    yield op
-    for attr in attrs:
-        yield attr.func.name
-        yield from (function.name for function in attr.list.func)

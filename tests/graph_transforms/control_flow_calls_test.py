@@ -1,9 +1,12 @@
 """Inlining, against TensorFlow running the original graph."""
 
+from unittest import mock
+
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 from tensorflow.python.framework import function
+from tensorflow.python.ops import control_flow_util
 
 from graph_transforms.control_flow import calls, inline_calls
 from graph_transforms.errors import GraphError
@@ -17,6 +20,11 @@ def run(graph_def, outputs, feeds):
     with tf.Graph().as_default(), tf1.Session() as session:
         tf.import_graph_def(graph_def, name="")
         return session.run(outputs, feeds)
+
+
+def control_flow_version(version):
+    """Builds Switch and Enter nodes for version 1, and If and While for version 2."""
+    return mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", version == 2)
 
 
 def call_chain(depth, width=1, last=None):
@@ -68,14 +76,14 @@ class InlineCallsTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEmpty(graph.library.function)
 
     def test_direct_call(self):
-        square = function.Defun(tf.float32)(lambda x: x * x)
+        square = function.Defun(tf.float32, func_name="square")(lambda x: x * x)
         graph = self.check(lambda x: square(square(x)) + 1)
         self.assertEmpty(graph.library.function)
 
     def test_side_effects_keep_their_order(self):
         def build(x):
             variable = tf.Variable(tf.zeros([3]))
-            double = tf.function(lambda: variable.assign(variable * 2, read_value=False))
+            double = tf.function(lambda: variable.assign(variable * 2))
 
             @tf.function
             def add(x):
@@ -98,15 +106,14 @@ class InlineCallsTest(tf.test.TestCase, parameterized.TestCase):
 
     @parameterized.parameters(False, True)
     def test_call_among_switches_and_frames(self, flag):
-        tf1.disable_control_flow_v2()
-        self.addCleanup(tf1.enable_control_flow_v2)
-        shifted = tf.function(lambda x: (x + 1, tf.ones([3])))
+        shifted = tf.function(lambda x: (x + 1, x * 0.5))
 
         def build(x):
             chosen = tf.cond(tf1.placeholder(tf.bool, [], "p"), lambda: shifted(x)[1], lambda: x)
             return tf.while_loop(lambda x: x[0] < 5, lambda x: [shifted(x)[0]], [chosen])
 
-        self.check(build, {"p:0": flag})
+        with control_flow_version(1):
+            self.check(build, {"p:0": flag})
 
     def test_functions_of_a_loop_stay(self):
         step = tf.function(lambda x: x + 1)
