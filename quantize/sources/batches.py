@@ -25,23 +25,33 @@ _SHAPE_SLOTS = {
 }
 
 
-def batch_size(draft: Draft, data: Sequence[tf.TensorSpec | None]) -> int | None:
-    """Returns `Program.batch_size` for the graph as it stands. Its shapes must be inferred."""
-    shapes = [end.shape or () for end in draft.inputs]
+def batch_size(draft: Draft, data: Sequence[tf.TensorSpec | None], has_axis: bool) -> int | None:
+    """Returns `Program.batch_size` as the shapes have it. They must be inferred."""
+    shapes = draft.input_shapes
     if not all(shapes) and any(shape[:1] == (None,) for shape in shapes):
         name = draft.inputs[shapes.index(())].name
         raise ModelError(f"The input {name!r} is one number for a whole batch. Give it in `feeds`.")
     sizes = {shape[0] if shape else 0 for shape in shapes} - {None}
-    if len(sizes) != 1:
-        return 0 if sizes else None
-    size = sizes.pop()
-    if any(spec is not None and spec.shape.rank > len(s) for spec, s in zip(data, shapes)):
-        return 1 if size == 1 and all(len(shape) > 1 for shape in shapes) else 0
-    if any(spec is not None for spec in data):
+    if len(sizes) > 1:
+        return 0
+    size = sizes.pop() if sizes else None
+    samples = [(spec.shape[1:], shape) for spec, shape in zip(data, shapes) if spec is not None]
+    if has_axis or (size == 1 and all(len(shape) > 1 for shape in shapes)):
         return size
-    results = [value.shape for value in draft.graph.outputs[: len(draft.output_names)]]
-    has_axis = all(shape is None or shape[:1] in ((size,), (None,)) for shape in results)
-    return size if has_axis or size == 1 else 0
+    if samples and all(sample.is_compatible_with(shape[1:]) for sample, shape in samples):
+        return size
+    if samples and all(sample.is_compatible_with(shape) for sample, shape in samples):
+        # A sample fills the whole input, though it may come with a batch axis of its own.
+        is_image = all(shape[:2] == (None, None) and sample[0] != 1 for sample, shape in samples)
+        return 0 if size is not None or is_image else None
+    firsts = output_batch_sizes(draft)
+    return size if size is None or firsts <= {size, None} else 0
+
+
+def output_batch_sizes(draft: Draft) -> set[int | None]:
+    """Returns the outputs' first sizes, with 0 for a scalar."""
+    shapes = [value.shape for value in draft.graph.outputs[: len(draft.output_names)]]
+    return {shape[0] if shape else 0 for shape in shapes if shape is not None}
 
 
 def free_batch(draft: Draft, size: int) -> None:

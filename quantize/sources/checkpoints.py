@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pathlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from quantize.program import Variable
 from quantize.sources.source import Source
 from quantize.sources.stateless import VARIABLE_OPS
 
+_SLICE_MARK = "\0"
 _PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
 
 
@@ -57,7 +58,8 @@ def read(prefix: pathlib.Path) -> Source:
     meta = read_message(file, tf.compat.v1.MetaGraphDef(), "graph_def")
     keys = checkpoint_keys(meta)
     return Source(
-        meta.graph_def, variables_from(open_checkpoint(prefix), keys, trainable_nodes(meta))
+        meta.graph_def,
+        variables_from(read_tensors(prefix, keys.values()), keys, trainable_nodes(meta)),
     )
 
 
@@ -73,11 +75,11 @@ def checkpoint_keys(meta: Any) -> dict[str, str]:
     for node in graph:
         if node.op in ("Assign", "AssignVariableOp"):
             variable, value = map(_before_identities, node.inputs)
-            if (
-                value.node.op == "RestoreV2"
-                and (names := value.node.inputs[1].constant) is not None
-            ):
-                keys[variable.node.name] = names[value.index].decode()
+            if value.node.op == "RestoreV2":
+                names, parts = (operand.constant for operand in value.node.inputs[1:])
+                if names is not None and parts is not None:
+                    name, part = names[value.index].decode(), parts[value.index].decode()
+                    keys[variable.node.name] = name + _SLICE_MARK + part if part else name
     return keys
 
 
@@ -95,16 +97,28 @@ def trainable_nodes(meta: Any) -> set[str]:
     return {parse_input(name)[0] for name in names}
 
 
-def open_checkpoint(prefix: pathlib.Path) -> dict[str, np.ndarray]:
-    """Returns every tensor of a checkpoint, by key."""
+def read_tensors(prefix: pathlib.Path, keys: Iterable[str]) -> dict[str, np.ndarray]:
+    """Returns those of the tensors that the checkpoint has. A key may end in a slice."""
+    tensors = {}
     try:
         reader = tf.train.load_checkpoint(str(prefix))
-        return {key: reader.get_tensor(key) for key in sorted(reader.get_variable_to_shape_map())}
+        for key in keys:
+            name, _, part = key.partition(_SLICE_MARK)
+            if reader.has_tensor(name):
+                tensor = reader.get_tensor(name)
+                tensors[key] = np.array(tensor[_slices(part)]) if part else tensor
     except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
         raise ModelError(
             f"The weights in {prefix}.index and {prefix.name}.data-* are missing or truncated. "
             f"Copy all of the model's files again. TensorFlow said: {str(error)[:200]}"
         ) from error
+    return tensors
+
+
+def _slices(part: str) -> tuple[slice, ...]:
+    """Parses a partition as the saver writes it: the whole shape, then "start,length:-"."""
+    axes = [axis.partition(",") for axis in part.split()[-1].split(":")]
+    return tuple(slice(int(at), int(at) + int(n)) if n else slice(None) for at, _, n in axes)
 
 
 def variables_from(

@@ -84,7 +84,8 @@ def _read_by_value(function: Any, node: Any, dtype: int) -> bool:
     elif node.op == "ResourceGather":
         axis = function.node_def.add(name=f"{node.name}/axis", op="Const")
         axis.attr["dtype"].type = node.attr["Taxis"].type = tf.int32.as_datatype_enum
-        axis.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(node.attr["batch_dims"].i))
+        batch_dims = node.attr["batch_dims"].i if "batch_dims" in node.attr else 0
+        axis.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(batch_dims))
         node.op = "GatherV2"
         node.input.insert(2, f"{axis.name}:output:0")
         node.attr["Tparams"].type = dtype

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from graph_transforms import attributes, control_flow
 from graph_transforms.attributes import Shape
 from graph_transforms.cutting import cut
-from graph_transforms.errors import suggestion
+from graph_transforms.errors import GraphError, suggestion
 from graph_transforms.graph import Graph, Value, parse_input, reachable
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
@@ -143,25 +145,33 @@ def _guess_inputs(graph: Graph, request: Request) -> dict[str, Value]:
 
     shaped = [value for value in values if shape(value)]
     possible = [value for value in values if shape(value) != ()]
-    if shaped and len(tf.nest.flatten(request.data_specs)) != len(possible):
+    # A placeholder of unknown rank may be data or a setting. The number of arrays may tell.
+    is_counted = len(possible) in (_count(request.data_specs), _count(request.input_shapes))
+    if shaped and not is_counted:
         possible = shaped
-    if len(possible) > 1 and not shaped and request.input_shapes is None:
-        if len(tf.nest.flatten(request.data_specs)) != len(possible):
-            raise ModelError(
-                f"The graph does not say which of {_listed(possible)} take data. Name those in "
-                "`inputs`, and give the others a value in `feeds`."
-            )
+    elif len(possible) > 1 and not is_counted:
+        raise ModelError(
+            f"The graph does not say which of {_listed(possible)} take data. Name those in "
+            "`inputs`, and give the others a value in `feeds`."
+        )
     if not (possible or values):
         raise ModelError("The outputs depend on no placeholder. Name the inputs in `inputs`.")
     return {value.name.removesuffix(":0"): value for value in possible or values}
+
+
+def _count(nest: Any) -> int:
+    """Returns how many inputs the data's specs, or a list or dict of shapes, stand for."""
+    if isinstance(nest, tf.TensorSpec):
+        return 1
+    return 1 if any(isinstance(item, int) for item in nest or ()) else len(nest or ())
 
 
 def _cut_at(graph: Graph, inputs: dict[str, Value], source: Source, request: Request) -> list[End]:
     """Makes a Placeholder of each input, with all that is known about its shape."""
     names = list(inputs)
     if not all(value.node.op in PLACEHOLDERS for value in inputs.values()):
-        graph.prune(value.node for value in inputs.values())
-        infer(graph)
+        with contextlib.suppress(GraphError):  # What is cut off need not be valid.
+            infer(graph, [value.node for value in inputs.values()])
     declared = {graph.value(e.tensor): e.shape for e in source.inputs if e.tensor in graph.nodes}
     specs, ends = {}, []
     for name, given, data in zip(names, request.shapes_for(names), request.data_for(names)):
@@ -183,7 +193,8 @@ def _cut_at(graph: Graph, inputs: dict[str, Value], source: Source, request: Req
                 f"The model does not say what shape its input {name!r} has. Give `input_shapes`, "
                 "such as [[1, 32, 32, 3]], or some data. If it is a setting, give it in `feeds`."
             )
-        specs[value.name] = (value.dtype or (tf.float32 if data is None else data.dtype), shape)
+        dtype = value.dtype or value.node.attr("dtype", tf.float32)
+        specs[value.name] = (dtype, shape)
     placeholders = cut(graph, specs)
     for node in graph:
         node.specs = ()

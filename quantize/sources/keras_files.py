@@ -7,13 +7,15 @@ import json
 import pathlib
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from quantize.errors import ModelError
 from quantize.sources.safety import refusal
 
-_CODE_LAYERS = ("Lambda", "__lambda__", "TorchModuleWrapper", "TFSMLayer")
+_OWN_CLASSES = re.compile(r"(tf_)?keras(_hub|_cv|_nlp)?(\.[\w.]+)?")
+_OWN_FUNCTIONS = re.compile(r"builtins|(tf_)?keras(\.src)?\.(activations|ops)[\w.]*")
+_CODE_LAYERS = ("TorchModuleWrapper", "TFSMLayer")
 _OP_LAYERS = ("TFOpLambda", "SlicingOpLambda", "ClassMethod")
 _ARITHMETIC = re.compile(
     r"(compat\.v1\.)?((math|nn|linalg|image|signal|random|__operators__)\.)?\w+"
@@ -23,16 +25,15 @@ _NOT_ARITHMETIC = re.compile(r"py_func|numpy_function|print|Print|load|file|save
 
 def load(path: pathlib.Path, custom_objects: Mapping[str, Any] | None) -> Any:
     version, config = _describe(path)
-    custom_objects = dict(custom_objects or {})
-    _refuse_code(path, config)
-    package = "keras" if version.startswith("3") else "tf_keras"
     try:
-        keras = importlib.import_module(package)
+        keras = importlib.import_module("keras" if version.startswith("3") else "tf_keras")
     except ImportError:
         raise ModelError(
             f"{path} was saved by Keras {version}, whose files need the tf_keras package. Install "
-            "it with: pip install 'tf-graph-quantize[keras2]'"
+            "it with: pip install tf_keras"
         ) from None
+    custom_objects = dict(custom_objects or {})
+    _refuse_code(path, config, {*custom_objects, *keras.saving.get_custom_objects()})
     try:
         return keras.models.load_model(
             str(path), custom_objects=custom_objects, compile=False, safe_mode=True
@@ -51,12 +52,16 @@ def _describe(path: pathlib.Path) -> tuple[str, Any]:
     try:
         if path.suffix.lower() == ".keras" and not h5py.is_hdf5(path):
             with zipfile.ZipFile(path) as archive:
+                if any(name.endswith(".npz") for name in archive.namelist()):
+                    raise ModelError(f"{path} may hold pickled weights, which are never read.")
                 version = json.loads(archive.read("metadata.json"))["keras_version"]
                 return version, json.loads(archive.read("config.json"))
         with h5py.File(path, "r") as file:
             version, config = file.attrs.get("keras_version", "2"), file.attrs.get("model_config")
         if config is not None:
             return version.decode() if isinstance(version, bytes) else version, json.loads(config)
+    except ModelError:
+        raise
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise ModelError(
             f"{path} is truncated, or is not a Keras file ({error}). Save it again with model.save."
@@ -67,31 +72,52 @@ def _describe(path: pathlib.Path) -> tuple[str, Any]:
     )
 
 
-def _refuse_code(path: pathlib.Path, config: Any) -> None:
-    """Refuses a configuration that holds Python code, or that calls whatever it names."""
+def _refuse_code(path: pathlib.Path, config: Any, trusted: Collection[str]) -> None:
+    """Refuses a configuration that holds Python code, or names code that the user did not give."""
     pending = [config]
     while pending:
         item = pending.pop()
         if isinstance(item, list):
             pending += item
         elif isinstance(item, dict):
-            pending += item.values()
-            if cause := _code_in(item):
+            pending += [value for key, value in item.items() if key != "compile_config"]
+            if cause := _code_in(item, trusted):
                 raise ModelError(
                     f"{path} has {cause}, and code from a file is never run. If you trust the "
                     "file, load it with Keras yourself and pass the model."
                 )
+            if name := _foreign_name(item, trusted):
+                raise ModelError(f"{path} needs your {name!r}. Give it in `custom_objects`.")
 
 
-def _code_in(item: Mapping[str, Any]) -> str | None:
+def _code_in(item: Mapping[str, Any], trusted: Collection[str]) -> str | None:
     kind, config = item.get("class_name"), item.get("config")
     if kind in _CODE_LAYERS:
-        return f"a {kind.strip('_')} layer"
+        return f"a {kind} layer"
+    if kind == "Lambda" and isinstance(config, dict):
+        function = config.get("function")
+        name = function.get("config") if isinstance(function, dict) else function
+        types = [config.get(key) for key in ("function_type", "output_shape_type", "mask_type")]
+        if not isinstance(name, str) or name not in trusted or "lambda" in types:
+            return "a Lambda layer whose function is not in `custom_objects`"
+    elif kind in ("Lambda", "__lambda__"):
+        return "a Python lambda"
     # Keras 2 calls these while it loads, and looks up any name in TensorFlow for them.
     if kind in _OP_LAYERS and isinstance(config, dict):
-        name = str(config.get("function") or config.get("cls_symbol") or "cast")
+        name = str(config.get("function") or config.get("cls_symbol"))
         if not _ARITHMETIC.fullmatch(name) or _NOT_ARITHMETIC.search(name):
             return f"a layer that calls tf.{name}"
     if isinstance(item.get("node_def"), dict) and refusal(str(item["node_def"].get("op"))):
         return f"a layer that runs the op {item['node_def']['op']}"
     return None
+
+
+def _foreign_name(item: Mapping[str, Any], trusted: Collection[str]) -> str | None:
+    """Returns the class or function that Keras would import from outside its building blocks."""
+    module, kind = item.get("module"), item.get("class_name")
+    if not isinstance(module, str) or kind is None:
+        return None
+    is_function = kind == "function"
+    name = str(item.get("config") if is_function else item.get("registered_name") or kind)
+    own = _OWN_FUNCTIONS if is_function else _OWN_CLASSES
+    return None if own.fullmatch(module) or name in trusted else name

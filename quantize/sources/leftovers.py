@@ -102,13 +102,29 @@ def _unchanged_input(node: Node) -> Value | None:
 def _is_harmless_stop(node: Node) -> bool:
     """Says whether the gradient is zero anyway, as it is through the mean within a variance."""
     mean = node.inputs[0].node
-    return mean.op == "Const" or (
-        mean.op == "Mean"
-        and all(
-            reader.op == "SquaredDifference" and mean.inputs[0] in reader.inputs
-            for reader in node.consumers
+    if mean.op != "Mean":
+        return mean.op == "Const"
+    x = mean.inputs[0]
+
+    def is_variance(gap: Node) -> bool:
+        squares = [gap] if gap.op == "SquaredDifference" else gap.consumers
+        return (
+            gap.op in ("Sub", "SquaredDifference")
+            and x in gap.inputs
+            and all(square is gap or square.op == "Square" for square in squares)
+            and all(
+                total.op == "Mean" and _axes(total) == _axes(mean)
+                for square in squares
+                for total in square.consumers
+            )
         )
-    )
+
+    return _axes(mean) is not None and all(map(is_variance, node.consumers))
+
+
+def _axes(reduction: Node) -> list[int] | None:
+    axes = reduction.inputs[1].constant
+    return None if axes is None else axes.ravel().tolist()
 
 
 def settle_fake_quant_ranges(graph: Graph) -> None:

@@ -67,7 +67,7 @@ def load(
         source = make_plain(read(model, request))
         draft, batch_size = _inference(source, request)
         added = Training()
-        if training and source.training is not None:
+        if training:
             draft, added = _with_training(draft, source, request)
         return _program(draft, added, batch_size)
 
@@ -86,7 +86,7 @@ def _as_model_errors(path: str | None) -> Iterator[None]:
         raise ModelError(str(error) if is_named else f"{path}: {error}") from error.__cause__
 
 
-def _draft(source: Source, request: Request, shapes: Sequence[Shape | None] = ()) -> Draft:
+def _draft(source: Source, request: Request, shapes: Sequence[Shape] = ()) -> Draft:
     """Returns the source cut and simplified, with `shapes` for its inputs if they are given."""
     draft = cut_out(source, request)
     for index, shape in enumerate(shapes):
@@ -96,56 +96,71 @@ def _draft(source: Source, request: Request, shapes: Sequence[Shape | None] = ()
     return draft
 
 
-def _inference(source: Source, request: Request) -> tuple[Draft, int | None]:
-    def build(shapes: Sequence[Shape | None] = ()) -> Draft:
-        draft = _draft(source, request, shapes)
-        simplifying.drop_unread_states(draft)
-        infer(draft.graph)
-        return draft
+def _inference_draft(source: Source, request: Request, shapes: Sequence[Shape] = ()) -> Draft:
+    draft = _draft(source, request, shapes)
+    simplifying.drop_unread_states(draft)
+    infer(draft.graph)
+    return draft
 
-    draft = build()
+
+def _inference(source: Source, request: Request) -> tuple[Draft, int | None]:
+    """Returns the inference graph with its sizes as open as they can be, and its batch size."""
+    draft = _inference_draft(source, request)
     safety.check_weights(v for name, v in draft.variables.items() if name in draft.graph.nodes)
     data = request.data_for([end.name for end in draft.inputs])
-    shapes = [end.shape or () for end in draft.inputs]
     sized = [
         with_sizes(shape, tuple(spec.shape)) if shape and spec is not None else shape
-        for shape, spec in zip(shapes, data)
+        for shape, spec in zip(draft.input_shapes, data)
     ]
-    if sized != shapes and (loops := simplifying.count_loops(draft.graph)):
-        bound = build(sized)
-        if simplifying.count_loops(bound.graph) < loops:
-            draft, shapes = bound, sized
+    if sized != draft.input_shapes and (loops := simplifying.count_loops(draft.graph)):
+        bound = _inference_draft(source, request, sized)
+        draft = bound if simplifying.count_loops(bound.graph) < loops else draft
 
-    size = batches.batch_size(draft, data)
-    if not size or draft.written:
-        return draft, size
-    any_batch = [(None, *shape[1:]) for shape in shapes]
-    with contextlib.suppress(GraphError):
-        if source.takes_any_batch:
-            freed = build(any_batch)
-        elif source.training is None:
-            graph = Graph(draft.graph.to_graph_def(), [v.name for v in draft.graph.outputs])
-            infer(graph)
-            ends = [dataclasses.replace(e, shape=s) for e, s in zip(draft.inputs, any_batch)]
-            freed = dataclasses.replace(draft, graph=graph, inputs=ends)
-            batches.free_batch(freed, size)
-            simplifying.fold(graph)
-            merge_duplicates(graph)
-        else:
-            return draft, size
-        has_no_more_loops = simplifying.count_loops(freed.graph) <= simplifying.count_loops(
-            draft.graph
-        )
-        if has_no_more_loops and batches.agree(draft, freed, size, sized):
-            return freed, None
+    size = batches.batch_size(draft, data, source.has_batch_axis)
+    firsts = batches.output_batch_sizes(draft)
+    if size is None and len(firsts) == 1 and (first := firsts.pop()):
+        # The inputs take any batch, but the outputs show that a size is baked in on the way.
+        for guess in (1, first):
+            with contextlib.suppress(GraphError):
+                shapes = [(guess, *shape[1:]) for shape in draft.input_shapes]
+                draft, size = _inference_draft(source, request, shapes), guess
+                break
+    if size and not draft.written:
+        loops = simplifying.count_loops(draft.graph)
+        for freed in _with_any_batch(draft, size, source, request):
+            if simplifying.count_loops(freed.graph) <= loops and batches.agree(
+                draft, freed, size, sized
+            ):
+                return freed, None
     return draft, size
 
 
+def _with_any_batch(draft: Draft, size: int, source: Source, request: Request) -> Iterator[Draft]:
+    """Yields forms of the graph that may take any batch size."""
+    shapes = [(None, *shape[1:]) for shape in draft.input_shapes]
+    if source.takes_any_batch:
+        with contextlib.suppress(GraphError):
+            yield _inference_draft(source, request, shapes)
+    if source.training is None:  # A training trace would still have the size in it.
+        graph = Graph(draft.graph.to_graph_def(), [value.name for value in draft.graph.outputs])
+        ends = [dataclasses.replace(end, shape=s) for end, s in zip(draft.inputs, shapes)]
+        freed = dataclasses.replace(draft, graph=graph, inputs=ends)
+        with contextlib.suppress(GraphError):
+            infer(graph)
+            batches.free_batch(freed, size)
+            simplifying.fold(graph)
+            merge_duplicates(graph)
+            yield freed
+
+
 def _with_training(draft: Draft, source: Source, request: Request) -> tuple[Draft, Training]:
-    assert source.training is not None
     try:
-        shapes = [end.shape for end in draft.inputs]
-        merged, added = merge(draft, _draft(make_plain(source.training()), request, shapes))
+        if source.refusal is not None:
+            raise ModelError(source.refusal)
+        if source.training is None:
+            return draft, Training()
+        trace = _draft(make_plain(source.training()), request, draft.input_shapes)
+        merged, added = merge(draft, trace)
     except (GraphError, ModelError) as error:
         return draft, Training(
             refusal=f"The model cannot be trained as it is: {str(error).rstrip('.')}. It can "

@@ -2,58 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from quantize.errors import ModelError
+from quantize.sources import keras_layers
 from quantize.sources.source import Request, Source
-from quantize.sources.tracing import Tracer, exact_scopes, handle_of, leaf_names
+from quantize.sources.tracing import Tracer, handle_of, leaf_names
 
 _NO_INPUTS = (
     "The model does not declare its inputs. Give `input_shapes`, such as [[None, 32, 32, 3]], "
     "or some data."
 )
-_PER_CALL_STATE = (
-    "_losses",
-    "_loss_ids",
-    "_losses_override",
-    "_updates",
-    "_saved_model_inputs_spec",
-)
-
-
-def is_keras_layer(model: Any) -> bool:
-    packages = (sys.modules.get(name) for name in ("keras", "tf_keras"))
-    return any(package and isinstance(model, package.layers.Layer) for package in packages)
 
 
 def read_keras(model: Any, request: Request) -> Source:
     """Reads a Keras 3 or Keras 2 model, or a single layer."""
-    layers = list(model._flatten_layers())
-    scopes = {layer.name for layer in layers}
     parameters = _required(model.call)
 
     def call(inputs: Any, training: bool) -> tuple[Any, Sequence[Any]]:
         arguments = inputs if len(parameters) > 1 and isinstance(inputs, list | tuple) else [inputs]
-        outermost = model.name if len(layers) > 1 else ""
-        with _left_unchanged(layers), exact_scopes(scopes, outermost):
+        with keras_layers.tracing([model]):
             outputs = model(*arguments, training=training)
             return outputs, model.losses if training else ()
-
-    def describe() -> list[tuple[Any, str, bool]]:
-        trainable = {id(variable) for variable in model.trainable_variables}
-        return [
-            (handle_of(v.value), v.path, id(v) in trainable)
-            if hasattr(v, "path")
-            else (handle_of(v), v.name.removesuffix(":0"), id(v) in trainable)
-            for v in model.variables
-        ]
 
     if declared := getattr(model, "inputs", None):
         nest = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
@@ -64,9 +39,12 @@ def read_keras(model: Any, request: Request) -> Source:
     else:
         specs = _undeclared_specs(request, _last_call_specs(model))
         names = _input_names(specs, parameters)
-    tracer = Tracer(call, specs, names, _output_names(model), describe)
-    is_stateful = any(getattr(layer, "stateful", False) for layer in layers)
-    return _trace(tracer, request, True, any_batch=not is_stateful, any_dtype=not declared)
+    tracer = Tracer(
+        call, specs, names, _output_names(model), lambda: keras_layers.describe_variables([model])
+    )
+    is_stateful = any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
+    source = _trace(tracer, request, True, any_batch=not is_stateful, any_dtype=not declared)
+    return dataclasses.replace(source, has_batch_axis=True)
 
 
 def _output_names(model: Any) -> list[str]:
@@ -95,29 +73,6 @@ def _specs_of(shapes: Any, any_batch: bool = False) -> Any:
     return tf.TensorSpec([None, *sizes[1:]] if any_batch else sizes, tf.float32)
 
 
-@contextlib.contextmanager
-def _left_unchanged(layers: Sequence[Any]) -> Iterator[None]:
-    """Restores what a call leaves on layers: losses, and the counters of Keras 2's seeds."""
-    saved = []
-    for layer in layers:
-        for owner, keys in (
-            (layer, _PER_CALL_STATE),
-            (getattr(layer, "_thread_local", None), ("eager_losses",)),
-            (getattr(layer, "_random_generator", None), ("_seed",)),
-        ):
-            state = getattr(owner, "__dict__", {})
-            for key in keys:
-                if key in state:
-                    saved.append((state, key, state[key]))
-                    if isinstance(state[key], list | set):
-                        state[key] = (list if isinstance(state[key], list) else set)(state[key])
-    try:
-        yield
-    finally:
-        for state, key, value in saved:
-            state[key] = value
-
-
 def read_callable(model: Any, request: Request) -> Source:
     """Reads a tf.Module, a tf.function, a ConcreteFunction or any other callable."""
     if isinstance(model, tf.types.experimental.ConcreteFunction):
@@ -141,20 +96,57 @@ def read_callable(model: Any, request: Request) -> Source:
         specs = declared[0] if len(declared) == 1 else list(declared)
     has_training_mode = "training" in accepted and "training" not in parameters
 
+    layers = keras_layers.outermost_layers(model)
+
     def call(inputs: Any, training: bool) -> tuple[Any, Sequence[Any]]:
         extra = {**keywords, "training": training} if has_training_mode else keywords
-        if len(parameters) == 1 or not tf.nest.is_nested(inputs):
-            return function(inputs, **extra), ()
-        if isinstance(inputs, Mapping):
-            return function(**inputs, **extra), ()
-        return function(*inputs, **extra), ()
+        with keras_layers.tracing(layers):
+            if len(parameters) == 1 or not tf.nest.is_nested(inputs):
+                return function(inputs, **extra), ()
+            if isinstance(inputs, Mapping):
+                return function(**inputs, **extra), ()
+            return function(*inputs, **extra), ()
 
-    tracer = Tracer(call, specs, _input_names(specs, parameters))
+    names = _input_names(specs, parameters)
+    tracer = Tracer(call, specs, names, describe=lambda: keras_layers.describe_variables(layers))
     source = _trace(tracer, request, has_training_mode, any_batch=True, any_dtype=declared is None)
     return dataclasses.replace(source, bound=tuple(keywords))
 
 
-def _read_concrete(function: Any, request: Request) -> Source:
+def read_loaded(model: Any, signature: Any, request: Request) -> Source:
+    """Reads a signature of a loaded SavedModel, with the training mode that Keras 2 saves."""
+    call = getattr(model, "call_and_return_all_conditional_losses", None)
+
+    def describe() -> list[tuple[Any, str, bool]]:
+        if not isinstance(listed := getattr(model, "trainable_variables", None), list):
+            return []
+        trainable = {id(variable) for variable in listed}
+        return [
+            (handle_of(v), v.name.removesuffix(":0"), id(v) in trainable)
+            for v in signature.variables
+        ]
+
+    if call is None or request.signature not in (None, "serving_default"):
+        return _read_concrete(signature, request, describe)
+
+    def train(inputs: Any) -> tuple[Any, Sequence[Any]]:
+        nest = call.concrete_functions[0].structured_input_signature[0][0]
+        named = {spec.name for spec in tf.nest.flatten(nest)}
+        is_by_name = isinstance(inputs, Mapping) and named == set(inputs)
+        flat = (
+            [inputs[s.name] for s in tf.nest.flatten(nest)]
+            if is_by_name
+            else tf.nest.flatten(inputs)
+        )
+        outputs, losses = call(tf.nest.pack_sequence_as(nest, flat), training=True)
+        return outputs, [*losses, *(loss() for loss in model.regularization_losses)]
+
+    return _read_concrete(signature, request, describe, train)
+
+
+def _read_concrete(
+    function: Any, request: Request, describe: Any = tuple, train: Any = None
+) -> Source:
     positional, named = function.structured_input_signature
 
     def tensors_only(items: Any) -> Any:
@@ -166,13 +158,21 @@ def _read_concrete(function: Any, request: Request) -> Source:
     specs = items[0] if len(items) == 1 else items if slots else named
 
     def call(inputs: Any, training: bool) -> tuple[Any, Sequence[Any]]:
+        if training:
+            return train(inputs)
         given = [inputs] if len(items) == 1 else inputs if slots else [inputs[k] for k in named]
         filled = dict(zip(slots, given))
         arguments = [filled.get(slot, item) for slot, item in enumerate(positional)]
         return function(*arguments, **dict(zip(named, given[len(slots) :]))), ()
 
     names = list(named) if len(items) == 1 and not slots else _input_names(specs, ())
-    return _trace(Tracer(call, specs, names), request, False, any_batch=False, any_dtype=False)
+    return _trace(
+        Tracer(call, specs, names, describe=describe),
+        request,
+        train is not None,
+        any_batch=False,
+        any_dtype=False,
+    )
 
 
 def _entry_point(module: Any, signature: str | None) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import pathlib
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -12,7 +13,7 @@ import tensorflow as tf
 from graph_transforms.files import read_graph
 from graph_transforms.graph import GraphDef
 from quantize.errors import ModelError
-from quantize.sources import checkpoints, keras_files, python_models, saved_models
+from quantize.sources import checkpoints, keras_files, keras_layers, python_models, saved_models
 from quantize.sources.source import Request, Source
 
 _KINDS = (
@@ -31,11 +32,11 @@ def read(model: Any, request: Request) -> Source:
         return Source(model.as_graph_def())
     if isinstance(model, tf.compat.v1.Session):
         return checkpoints.read_session(model)
-    if python_models.is_keras_layer(model):
+    if keras_layers.is_layer(model):
         return python_models.read_keras(model, request)
-    if signatures := getattr(model, "signatures", None):
+    if isinstance(signatures := getattr(model, "signatures", None), Mapping) and signatures:
         function = signatures[saved_models.choose_signature(list(signatures), request.signature)]
-        return python_models.read_callable(function, request)
+        return python_models.read_loaded(model, function, request)
     if callable(model) or isinstance(model, tf.Module):
         return python_models.read_callable(model, request)
     raise ModelError(f"A {type(model).__name__} is not a model. {_KINDS}")

@@ -31,7 +31,7 @@ _REFUSED = (
     ),
     (
         r"(Lookup|Hash|MutableHash|MutableDenseHash)Table.*",
-        f"uses a lookup table, which an integer file cannot hold. {_CUT}, and give the ids as data.",
+        f"uses a lookup table, which an integer file cannot hold. {_CUT}.",
     ),
 )
 _PATTERNS = [(re.compile(pattern), reason) for pattern, reason in _REFUSED]

@@ -51,11 +51,11 @@ def read(file: pathlib.Path, request: Request) -> Source:
     metas = read_message(file, saved_model_pb2.SavedModel(), "meta_graphs").meta_graphs
     meta = min(metas, key=lambda m: ("serve" not in (tags := m.meta_info_def.tags), len(tags)))
     keys = checkpoints.checkpoint_keys(meta)
-    tensors = checkpoints.open_checkpoint(file.parent / "variables" / "variables") if keys else {}
+    prefix = file.parent / "variables" / "variables"
+    tensors = checkpoints.read_tensors(prefix, [*keys.values(), _OBJECT_GRAPH]) if keys else {}
     nodes = _variable_nodes(tensors, keys)
-    objects = meta.object_graph_def.nodes
     trainable = checkpoints.trainable_nodes(meta)
-    trainable |= {name for i, name in nodes.items() if objects and objects[i].variable.trainable}
+    trainable.update(nodes[i] for i in _trainable_objects(meta.object_graph_def) if i in nodes)
     source = Source(meta.graph_def, checkpoints.variables_from(tensors, keys, trainable))
     is_cut = request.inputs and request.outputs and request.signature is None
     if is_cut and "serving_default" not in meta.signature_def:
@@ -106,6 +106,14 @@ def _variable_nodes(tensors: Mapping[str, Any], keys: Mapping[str, str]) -> dict
         for attribute in item.attributes
         if attribute.checkpoint_key in names
     }
+
+
+def _trainable_objects(saved: Any) -> list[int]:
+    """Keras lists what it trains, since freezing a layer does not show on its variables."""
+    for child in saved.nodes[0].children if saved.nodes else ():
+        if child.local_name == "trainable_variables":
+            return [item.node_id for item in saved.nodes[child.node_id].children]
+    return [index for index, item in enumerate(saved.nodes) if item.variable.trainable]
 
 
 def _keras_training(

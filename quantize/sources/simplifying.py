@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from graph_transforms import control_flow
 from graph_transforms.constants import fold_constants
+from graph_transforms.control_flow.calls import become
 from graph_transforms.duplicates import merge_duplicates
 from graph_transforms.graph import Graph, Node, reachable
+from graph_transforms.shapes import infer
 from quantize.errors import ModelError
 from quantize.sources import closures, leftovers, norms, safety, stateless, weights
 from quantize.sources.source import Draft, Source, is_entry
@@ -23,7 +25,8 @@ def simplify(draft: Draft, source: Source) -> None:
     graph.prune()
     safety.check_ops(graph, stateful=False)
     stateless.expose_constant_variables(draft)
-    flatten(graph)
+    if flatten(graph):
+        stateless.expose_constant_variables(draft)
     stateless.expose_assigned_variables(draft)
     leftovers.drop_control_edges(graph)
     _drop_cut_off_extras(draft)
@@ -32,6 +35,7 @@ def simplify(draft: Draft, source: Source) -> None:
     weights.freeze_ranges(draft)
     if source.is_traced:
         norms.expand_fused_norms(graph)
+    _pin_squeezes(graph)
     fold(graph)
     leftovers.drop_identities(graph)
     if not source.variables:
@@ -40,20 +44,36 @@ def simplify(draft: Draft, source: Source) -> None:
     closures.name_functions_by_content(graph)
 
 
-def flatten(graph: Graph) -> None:
-    """Resolves the branches and loops that do not depend on the data."""
-    if any(node.op in _CONTROL_FLOW for node in graph):
-        control_flow.drop_dead_branches(graph)
-        control_flow.unroll_loops(graph)
-        control_flow.drop_dead_branches(graph)
-        leftovers.shorten_names(graph)
-        leftovers.drop_observers(graph)
-        graph.prune()
+def flatten(graph: Graph) -> bool:
+    """Resolves the branches and loops that do not depend on the data. Says if there were any."""
+    if not any(node.op in _CONTROL_FLOW for node in graph):
+        return False
+    control_flow.drop_dead_branches(graph)
+    control_flow.unroll_loops(graph)
+    control_flow.drop_dead_branches(graph)
+    leftovers.shorten_names(graph)
+    leftovers.drop_observers(graph)
+    graph.prune()
+    return True
 
 
 def fold(graph: Graph, keep: Callable[[Node], bool] = lambda node: False) -> None:
     fold_constants(graph, exclude=lambda node: weights.is_fake_quant(node) or keep(node))
     leftovers.drop_control_edges(graph)
+
+
+def _pin_squeezes(graph: Graph) -> None:
+    """Names the axes of a bare Squeeze, which would also take the batch axis of one sample."""
+    bare = [node for node in graph if node.op == "Squeeze" and not node.attr("squeeze_dims")]
+    while bare:
+        infer(graph, bare)
+        shapes = {node: shape for node in bare if (shape := node.inputs[0].shape) is not None}
+        for node, shape in shapes.items():
+            if None in shape and 1 in shape:
+                node.set_attr("squeeze_dims", [axis for axis, n in enumerate(shape) if n == 1])
+            elif None in shape:
+                become(node, "Identity", node.inputs, T=node.attr("T"))
+        bare = [node for node in bare if shapes and node not in shapes]
 
 
 def count_loops(graph: Graph) -> int:
@@ -72,7 +92,7 @@ def _drop_cut_off_extras(draft: Draft) -> None:
     if names := [node.name for node in unfed if node in needed]:
         raise ModelError(
             f"The outputs also depend on {', '.join(map(repr, names))}. Give a setting its value "
-            f"for inference in `feeds`, as in feeds={{{names[0]!r}: ...}}, or name data in `inputs`."
+            f"for inference in `feeds`, as in feeds={{{names[0]!r}: ...}}. Name data in `inputs`."
         )
     losses = [value for value in extras[: draft.loss_count] if value.node not in starved]
     writes = {

@@ -88,7 +88,9 @@ class Source:
     losses: Sequence[str] = ()
     # Gives the same model in training mode, with the same names for inputs and variables.
     training: Callable[[], Source] | None = None
+    refusal: str | None = None  # Why the graph does not train as the model does.
     is_traced: bool = False
+    has_batch_axis: bool = False  # For certain, as a Keras model does.
     takes_any_batch: bool = False  # The trace left the batch size open, whatever `inputs` say.
     bound: Sequence[str] = ()  # The feeds that went into the trace as Python values.
 
@@ -105,6 +107,10 @@ class Draft:
     output_structure: Any
     loss_count: int = 0
     written: list[str] = dataclasses.field(default_factory=list)  # Variables that a run assigns.
+
+    @property
+    def input_shapes(self) -> list[Shape]:
+        return [end.shape or () for end in self.inputs]
 
 
 def is_entry(node: Node) -> bool:

@@ -98,7 +98,9 @@ def expose_assigned_variables(draft: Draft) -> None:
                 become(node, combine or "Identity", node.inputs[0 if combine else 1 :], T=dtype)
                 current[variable] = node.output()
             elif node.op == "RngReadAndSkip":
-                current[variable] = _skip_random_state(graph, node, dtype)
+                current[variable] = _skip_random_state(
+                    graph, node, draft.variables[variable.name].value
+                )
             elif node.op in _READS:
                 _read_by_value(graph, node, dtype)
     writes = {node.name: value for node, value in current.items() if value.node is not node}
@@ -106,11 +108,12 @@ def expose_assigned_variables(draft: Draft) -> None:
     graph.set_outputs([*graph.outputs, *writes.values()])
 
 
-def _skip_random_state(graph: Graph, node: Node, dtype: tf.DType) -> Value:
+def _skip_random_state(graph: Graph, node: Node, initial: np.ndarray) -> Value:
     """Returns a tf.random.Generator's next state: its counter moves past the numbers drawn."""
     state, _, count = node.inputs
+    dtype = tf.as_dtype(initial.dtype)
     drawn = graph.add("Cast", f"{node.name}/count", [count], SrcT=tf.uint64, DstT=dtype)
-    stride = np.zeros(state.shape or 3, dtype.as_numpy_dtype)
+    stride = np.zeros_like(initial)
     stride[0] = 256
     operands = [drawn.output(), graph.add_constant(f"{node.name}/stride", stride)]
     step = graph.add("Mul", f"{node.name}/step", operands, T=dtype)

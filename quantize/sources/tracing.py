@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import resource_variable_ops
 
-from graph_transforms.graph import Graph, Node
+from graph_transforms.graph import Graph, Node, reachable
 from quantize.errors import ModelError
 from quantize.program import Variable
 from quantize.sources.source import End, Source, index_structure
+
+_STEP_OPS = frozenset({"Round", "Rint", "Floor", "Ceil", "Sign", "Greater", "GreaterEqual"})
 
 # Takes the nest of inputs and `training`; returns the nest of outputs and the losses.
 Call = Callable[[Any, bool], tuple[Any, Sequence[Any]]]
@@ -39,14 +40,14 @@ class Tracer:
     def _trace(self, training: bool) -> Source:
         def run(*flat: tf.Tensor) -> Any:
             outputs, losses = self.call(tf.nest.pack_sequence_as(self.specs, flat), training)
-            return outputs, [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in losses]
+            return outputs, [_scalar(tf.cast(loss, tf.float32)) for loss in losses]
 
         specs = [
             tf.TensorSpec(spec.shape, spec.dtype, node_name(name))
             for spec, name in zip(tf.nest.flatten(self.specs), self.input_names)
         ]
         traced = _concrete_function(run, specs)
-        outputs, losses = traced.structured_outputs
+        outputs, _ = traced.structured_outputs
         flat = tf.nest.flatten(outputs)
         if not flat or not all(isinstance(output, tf.Tensor) for output in flat):
             raise ModelError(f"The model must return dense tensors, but it returns {outputs!r}.")
@@ -64,6 +65,7 @@ class Tracer:
             index_structure(self.specs),
             index_structure(outputs),
             [value.name for value in graph.outputs[len(flat) :]],
+            refusal=_lost_gradient(graph),
             is_traced=True,
         )
 
@@ -72,7 +74,7 @@ class Tracer:
         known = {
             id(handle_of(v)): (v.name.removesuffix(":0"), v.trainable) for v in traced.variables
         }
-        known.update((id(handle), rest) for handle, *rest in self.describe())
+        known |= {id(handle): (name, trains) for handle, name, trains in self.describe()}
         taken = {variable.tensor for variable in self._variables.values()}
         variables = {}
         for captured, placeholder in zip(
@@ -102,8 +104,8 @@ class Tracer:
         self, handle: Any, known: Mapping[int, Any], node: Node, taken: set[str]
     ) -> Variable | None:
         if id(handle) not in self._variables:
-            contents = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
-            if not contents:
+            data = resource_variable_ops.get_eager_safe_handle_data(handle)
+            if data is None or len(contents := data.shape_and_type) != 1:
                 return None
             name, trainable = known.get(id(handle), (node.name, False))
             value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=contents[0].dtype)
@@ -116,6 +118,29 @@ class Tracer:
                 tensor, name, np.asarray(value.numpy()), trainable
             )
         return self._variables[id(handle)]
+
+
+def _lost_gradient(graph: Graph) -> str | None:
+    """Finds a tf.custom_gradient that the true gradient cannot stand in for."""
+    for node in graph:
+        if node.op == "IdentityN" and node.attr("_gradient_op_type", None):
+            result, *others = (value.node for value in node.inputs)
+            ops = {inner.op for inner in _between(others, result)}
+            if ops <= {"Identity"} or ops & _STEP_OPS:
+                return (
+                    f"{node.name!r} has a tf.custom_gradient, which a graph cannot keep. Write it "
+                    "with tf.stop_gradient, as in x + tf.stop_gradient(tf.round(x) - x)"
+                )
+    return None
+
+
+def _between(arguments: Sequence[Node], result: Node) -> list[Node]:
+    found = reachable([result], lambda node: () if node in arguments else node.producers)
+    return [node for node in found if node not in arguments]
+
+
+def _scalar(loss: tf.Tensor) -> tf.Tensor:
+    return loss if loss.shape.rank == 0 else tf.reduce_sum(loss)
 
 
 def _concrete_function(run: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
@@ -161,27 +186,3 @@ def leaf_names(nest: Any, stem: str) -> list[str]:
         "_".join(map(str, path if path and isinstance(path[0], str) else (stem, *(path or [0]))))
         for path in _paths(nest)
     ]
-
-
-@contextlib.contextmanager
-def exact_scopes(names: Collection[str], outermost: str) -> Iterator[None]:
-    """Keeps TensorFlow from numbering these scopes in the trace, and leaves the outermost out.
-
-    Keras opens a layer's scope twice, so the nodes of "dense" would be under "dense_1".
-    """
-    graph = tf.compat.v1.get_default_graph()
-    numbered = graph.name_scope
-
-    def name_scope(name: str | None) -> Any:
-        outer = graph.get_name_scope()
-        if not outer and name == outermost:
-            return numbered("")
-        if name in names:
-            return numbered(f"{outer}/{name}/" if outer else f"{name}/")
-        return numbered(name)
-
-    graph.name_scope = name_scope
-    try:
-        yield
-    finally:
-        del graph.name_scope

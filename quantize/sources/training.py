@@ -224,7 +224,11 @@ class _Merger:
                 detours[identity.name] = self._copy(value).name
             else:
                 identity.output().replace_uses(self._copy(value))
-        read = _upstream([*self.outputs, *self.losses])
+        # A loss that touches nothing of the model belongs to layers that were cut off.
+        shared = [node for node in self.twin_of if node.op == "Placeholder"]
+        touched = reachable(shared, lambda node: node.consumers)
+        losses = [loss for loss in self.losses if loss.node in touched]
+        read = _upstream([*self.outputs, *losses])
         writes = {
             f"{name}:0": (name in self.live_statistics, self._copy(value).name)
             for name, value in self.writes.items()
@@ -233,7 +237,7 @@ class _Merger:
         }
         added = Training(
             detours,
-            tuple(self._copy(loss).name for loss in self.losses),
+            tuple(self._copy(loss).name for loss in losses),
             {name: value for name, (is_norm, value) in writes.items() if not is_norm},
             norm_detours,
             {name: value for name, (is_norm, value) in writes.items() if is_norm},

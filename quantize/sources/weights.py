@@ -21,9 +21,12 @@ _KERNEL_SLOTS = {
 }
 _VECTOR_SLOTS = {"BiasAdd": (1,), "BiasAddV1": (1,), **dict.fromkeys(FUSED_BATCH_NORMS, (1, 2))}
 # Past other ops, a vector is more likely to be anchors or a unit of measure than learned.
-_WITHIN_A_LAYER = frozenset(
-    ["Abs", "Add", "AddV2", "BatchToSpaceND", "DepthToSpace", "Maximum", "Mean", "Minimum", "Mul", "Neg", "RealDiv", "Relu", "Relu6", "Reshape", "Rsqrt", "SquaredDifference", "Squeeze", "Sub"]
-).union(_VECTOR_SLOTS)
+_WITHIN_A_LAYER = {
+    *("Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Abs", "Maximum", "Minimum", "Relu", "Relu6"),
+    *("Mean", "SquaredDifference", "Rsqrt", "Reshape", "Squeeze", "BatchToSpaceND", "DepthToSpace"),
+    *_VECTOR_SLOTS,
+}
+_MASKED = -1e4  # An additive mask holds this or less.
 
 
 def promote_weights(draft: Draft) -> None:
@@ -42,6 +45,8 @@ def promote_weights(draft: Draft) -> None:
         if not uses:
             continue
         value = node.attr("value")
+        if value.min() <= _MASKED and all(use.node.op in ("Add", "AddV2") for use in uses):
+            continue
         # Equal values are one weight that freezing or unrolling copied, unless they are untrained.
         key = (value.shape, value.tobytes())
         if key in copies and (value != value.flat[0]).any():

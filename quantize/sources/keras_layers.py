@@ -1,0 +1,137 @@
+"""What tracing needs to know about the Keras layers in a model, in Keras 3 and Keras 2."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from quantize.sources.tracing import handle_of
+
+# What a call leaves on a layer.
+_PER_CALL = ("_losses", "_loss_ids", "_losses_override", "_updates", "_saved_model_inputs_spec")
+# With these on, a machine with a GPU would trace a recurrent layer as one cuDNN op.
+_CUDNN_SWITCHES = ("use_cudnn", "_could_use_gpu_kernel")
+_ABSENT = object()
+
+
+def is_layer(item: Any) -> bool:
+    packages = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    return any(package and isinstance(item, package.layers.Layer) for package in packages)
+
+
+def outermost_layers(model: Any) -> list[Any]:
+    """Returns the Keras layers that a module holds, or that a function refers to."""
+    layers, pending, seen = [], [model], {id(model): model}
+    for item in pending:
+        if is_layer(item):
+            layers.append(item)
+            continue
+        new = {id(part): part for part in _parts(item, item is model) if id(part) not in seen}
+        seen.update(new)
+        pending += new.values()
+    return layers
+
+
+def _parts(item: Any, is_model: bool) -> Sequence[Any]:
+    if isinstance(item, Mapping):
+        return list(item.values())
+    if isinstance(item, list | tuple):
+        return item
+    if isinstance(item, functools.partial):
+        return [item.func, item.args, item.keywords]
+    if inspect.ismethod(item):
+        return [item.__self__, item.__func__]
+    if inspect.isfunction(item):
+        if item.__module__ and item.__module__.partition(".")[0] in (
+            "tensorflow",
+            "keras",
+            "numpy",
+        ):
+            return ()
+        with contextlib.suppress(ValueError):  # A name that the closure has not bound yet.
+            names = inspect.getclosurevars(item)
+            return [*names.nonlocals.values(), *names.globals.values()]
+    if isinstance(item, tf.types.experimental.PolymorphicFunction):
+        return [item.python_function]
+    if is_model or isinstance(item, tf.Module):
+        return list(getattr(item, "__dict__", {}).values())
+    return ()
+
+
+def describe_variables(models: Sequence[Any]) -> list[tuple[Any, str, bool]]:
+    """Returns (handle, name, trainable). Freezing a layer does not show on its tf.Variables."""
+    described = []
+    for model in models:
+        trainable = {id(variable) for variable in model.trainable_variables}
+        seeds = {
+            id(generator.state): f"{layer.name}/seed"
+            for layer in model._flatten_layers()
+            for generator in getattr(layer, "_seed_generators", ())
+        }
+        for variable in model.variables:
+            is_keras_3 = hasattr(variable, "path")
+            name = variable.path if is_keras_3 else variable.name.removesuffix(":0")
+            handle = handle_of(variable.value if is_keras_3 else variable)
+            described.append((handle, seeds.get(id(variable), name), id(variable) in trainable))
+    return described
+
+
+@contextlib.contextmanager
+def tracing(models: Sequence[Any]) -> Iterator[None]:
+    """Traces layers under their own names, and then restores their losses and seed counters."""
+    layers = list({id(x): x for model in models for x in model._flatten_layers()}.values())
+    saved = []
+    for layer in layers:
+        for owner, keys in (
+            (layer, (*_PER_CALL, *_CUDNN_SWITCHES)),
+            (getattr(layer, "_thread_local", None), ("_eager_losses",)),
+            (getattr(layer, "_random_generator", None), ("_seed",)),
+        ):
+            state = getattr(owner, "__dict__", {})
+            for key in keys:
+                value = state.get(key, _ABSENT)
+                saved.append((state, key, value))
+                if key in _CUDNN_SWITCHES and value is not _ABSENT:
+                    state[key] = False
+                elif isinstance(value, list | set):
+                    state[key] = list(value) if isinstance(value, list) else set(value)
+    outermost = models[0].name if len(models) == 1 and len(layers) > 1 else None
+    try:
+        with _exact_scopes({layer.name for layer in layers}, outermost):
+            yield
+    finally:
+        for state, key, value in saved:
+            if value is _ABSENT:
+                state.pop(key, None)
+            else:
+                state[key] = value
+
+
+@contextlib.contextmanager
+def _exact_scopes(names: set[str], outermost: str | None) -> Iterator[None]:
+    """Keeps TensorFlow from numbering these scopes in the trace, and leaves the outermost out.
+
+    Keras opens a layer's scope twice, so the nodes of "dense" would be under "dense_1".
+    """
+    graph = tf.compat.v1.get_default_graph()
+    numbered = graph.name_scope
+
+    def name_scope(name: str | None) -> Any:
+        outer = graph.get_name_scope()
+        if not outer and name in (outermost, f"{outermost}/"):
+            return numbered("")
+        if name in names:
+            return numbered(f"{outer}/{name}/" if outer else f"{name}/")
+        return numbered(name)
+
+    graph.name_scope = name_scope
+    try:
+        yield
+    finally:
+        del graph.name_scope
