@@ -13,7 +13,7 @@ from graph_transforms.control_flow.calls import MAX_INLINED_NODES, MAX_NESTING, 
 from graph_transforms.control_flow.functions import drop_unused_functions
 from graph_transforms.control_flow.static_values import StaticValues, infer_quietly
 from graph_transforms.errors import GraphError
-from graph_transforms.graph import Graph, Node, Value
+from graph_transforms.graph import Graph, Node, Value, reachable
 
 CONDITIONALS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 
@@ -47,12 +47,15 @@ def _static_values(graph: Graph) -> StaticValues:
 
 def _inline_taken_branches(graph: Graph) -> bool:
     static, inliner = _static_values(graph), Inliner(graph)
-    guarded = edits.guarded_nodes(graph)
+    waiting = reachable(
+        (node for node in graph if node.op in edits.ROUTING or node.control_inputs),
+        lambda node: node.consumers,
+    )
     unused = []
     for node in graph.sorted_nodes():
         if node.op in CONDITIONALS and (selector := static(node.inputs[0])) is not None:
             unused += node.producers
-            if node.inputs[0].node in guarded:
+            if node.inputs[0].node in waiting:
                 node.add_control_inputs([edits.anchor(graph, node.inputs[0])])
             body = inliner.functions.body(_taken_function(node, selector))
             inliner.inline(inliner.replace(node, body, node.inputs[1:], node.attr("Tout")))
@@ -76,7 +79,7 @@ class _SwitchPass:
         self.static = _static_values(graph)
         self.dead: dict[Node, None] = {}
         self.dead_values: set[Value] = set()
-        self.uncertain: set[Node] = set()  # After a Switch that stays.
+        self.waiting: set[Node] = set()  # After a Switch or a control edge that stays.
         self.inert: set[Node] = set()  # Constants, which nothing needs to wait for.
         self.taken: dict[Node, int] = {}
         self.unused: list[Node] = []
@@ -115,8 +118,9 @@ class _SwitchPass:
             node.set_control_inputs(n for n in node.control_inputs if n not in self.inert)
             self.unused += pivots
         producers = node.producers
-        if node.op in signatures.SWITCHES or any(n in self.uncertain for n in producers):
-            self.uncertain.add(node)
+        waits = node.op in signatures.SWITCHES or node.control_inputs
+        if waits or any(n in self.waiting for n in producers):
+            self.waiting.add(node)
         if node.op in ("Const", "Identity") and all(n in self.inert for n in producers):
             self.inert.add(node)
 
@@ -137,10 +141,13 @@ class _SwitchPass:
                     value.replace_uses(spare)
         for reader, slot in live_uses:
             reader.set_input(slot, node.output())
-        if predicate.node in self.uncertain:
+        if predicate.node in self.waiting:
             node.add_control_inputs([edits.anchor(self.graph, predicate)])
         self.unused.append(predicate.node)
-        _become_identity(node, data)
+        if data is predicate:  # A pivot, on which a branch's constants hang.
+            node.become_constant(np.array(bool(port)))
+        else:
+            _become_identity(node, data)
 
     def _merge(self, node: Node) -> None:
         live = [(slot, value) for slot, value in enumerate(node.inputs) if not self._is_dead(value)]

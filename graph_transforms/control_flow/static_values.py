@@ -115,9 +115,9 @@ def compute(node: Node, arrays: list[np.ndarray], index: int = 0) -> np.ndarray 
         if node.op in _ON_COUNTERS:
             with contextlib.suppress(ValueError):
                 return np.asarray(_ON_COUNTERS[node.op](*arrays))
-        elif node.op in kernels.NUMERIC:
-            if results := kernels.run(kernels.NUMERIC[node.op], node, arrays):
-                return results[index]
+        kernel = kernels.NUMERIC.get(node.op)
+        if kernel and (results := kernels.run(kernel, node, arrays)):
+            return results[index]
     alone = Graph()
     copy = alone.add_copy(node, "op", [alone.add_constant("in", array) for array in arrays])
     result = alone.add("Identity", "out", [copy.output(index)])

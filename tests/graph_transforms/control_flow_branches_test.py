@@ -107,7 +107,8 @@ class BranchesTest(tf.test.TestCase, parameterized.TestCase):
         def build(x, p):
             known = tf.raw_ops.Switch(data=x, pred=p)
             open_ = tf.raw_ops.Switch(data=known[1] * 2, pred=x[0] > 0)
-            return tf.raw_ops.Merge(inputs=[known[0], open_[0], open_[1] + 1])
+            merged, index = tf.raw_ops.Merge(inputs=[known[0], open_[0], open_[1] + 1])
+            return merged, tf.identity(index)
 
         self.check(build, 1, flag)
 
