@@ -14,7 +14,7 @@ import numpy as np
 from graph_transforms.control_flow import edits
 from graph_transforms.control_flow.stacks import Stacks
 from graph_transforms.control_flow.static_values import StaticValues
-from graph_transforms.graph import Graph, Node, Value
+from graph_transforms.graph import Graph, Node, Value, reachable
 
 MAX_LENGTH = 100_000
 
@@ -82,6 +82,18 @@ def is_source(node: Node) -> bool:
     return node.op in _WRITES and _WRITES[node.op].container is None
 
 
+def producers_past_lists(values: Sequence[Value]) -> list[Value]:
+    """Returns the values themselves, or for a list, the tensors that it was made from."""
+    nodes = [value.node for value in values]
+    writes = reachable(filter(_is_write, nodes), lambda node: filter(_is_write, node.producers))
+    operands = [*values, *(value for node in writes for value in node.inputs)]
+    return [value for value in operands if value.node not in writes]
+
+
+def _is_write(node: Node) -> bool:
+    return node.op in _WRITES and node.op != "Identity"
+
+
 def resolve_lists(graph: Graph) -> bool:
     """Replaces the reads that can be answered now, and says whether there were any."""
     return _Resolver(graph).run()
@@ -110,7 +122,9 @@ class _Resolver:
                 content = known[container]
                 waiting_uses[container] -= 1
                 # The last user may write in place, which keeps a chain of writes linear.
-                if node.op in _WRITES and waiting_uses[container]:
+                if not waiting_uses[container]:
+                    del known[container]
+                elif node.op in _WRITES:
                     content = content.copy()
             else:
                 continue

@@ -53,7 +53,7 @@ class StaticValues:
         path = {} if value in arrays else {value: None}
         while path:
             top = next(reversed(path))
-            operand = self._missing_operand(top.node)
+            operand = self._missing_operand(top)
             if operand is None or operand in path:
                 arrays[top] = self._evaluate(top)
                 del path[top]
@@ -65,11 +65,11 @@ class StaticValues:
         array = self(value)
         return None if array is None or array.size != 1 else int(array.item())
 
-    def _missing_operand(self, node: Node) -> Value | None:
-        for operand in _operands(node):
+    def _missing_operand(self, value: Value) -> Value | None:
+        for operand in _operands(value):
             if operand not in self._arrays:
                 return operand
-            if self._arrays[operand] is None and not node.op.startswith("Logical"):
+            if self._arrays[operand] is None and not value.node.op.startswith("Logical"):
                 break
         return None
 
@@ -77,31 +77,40 @@ class StaticValues:
         node = value.node
         if node.op == "Const":
             return node.attr("value")
-        operands = _operands(node)
+        operands = _operands(value)
         arrays = [array for operand in operands if (array := self._arrays.get(operand)) is not None]
         if operands and len(arrays) == len(operands):
             return compute(node, arrays, value.index) if signatures.is_pure(node) else arrays[0]
         if node.op in ("LogicalAnd", "LogicalOr"):
-            # Only a predicate is asked for, so the other operand's shape does not matter.
             is_decided = arrays and not arrays[0].ndim and arrays[0] == (node.op == "LogicalOr")
-            return arrays[0] if is_decided and value.shape in ((), None) else None
+            return arrays[0] if is_decided and self._is_scalar(value) else None
         if node.op in symbolic.SHAPE_OPS or any(v.node in self._reads_shape for v in operands):
             return self._from_shapes(value)
         return None
 
-    def _from_shapes(self, value: Value) -> np.ndarray | None:
-        """Some sizes may be known although the whole shape is not."""
-        self._reads_shape.add(value.node)
+    def _ensure_shapes(self) -> None:
         if self._infer_shapes is not None:
             self._infer_shapes()
             self._infer_shapes = None
+
+    def _is_scalar(self, value: Value) -> bool:
+        self._ensure_shapes()
+        return value.shape == ()
+
+    def _from_shapes(self, value: Value) -> np.ndarray | None:
+        """Some sizes may be known although the whole shape is not."""
+        self._reads_shape.add(value.node)
+        self._ensure_shapes()
         sizes = self._sizes(value)
         if sizes is None or value.dtype is None or not symbolic.is_known(sizes):
             return None
         return sizes.astype(value.dtype.as_numpy_dtype)
 
 
-def _operands(node: Node) -> list[Value]:
+def _operands(value: Value) -> list[Value]:
+    node = value.node
+    if node.op == "IdentityN":
+        return [node.inputs[value.index]]
     if node.op in signatures.SWITCHES or (node.op == "Enter" and node.attr("is_constant")):
         return node.inputs[:1]
     return node.inputs if signatures.is_pure(node) and node.op not in symbolic.SHAPE_OPS else []
@@ -109,7 +118,7 @@ def _operands(node: Node) -> list[Value]:
 
 def compute(node: Node, arrays: list[np.ndarray], index: int = 0) -> np.ndarray | None:
     """Returns one output of a stateless node, or None if it is too large or its kernel fails."""
-    if node.op == "Identity":
+    if node.op in ("Identity", "IdentityN"):
         return arrays[0]
     if all(array.size <= 64 and array.dtype.kind in "fiub" for array in arrays):
         if node.op in _ON_COUNTERS:

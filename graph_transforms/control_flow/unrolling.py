@@ -21,6 +21,7 @@ MAX_STEPS = 4096
 MAX_UNROLLED_NODES = 1_000_000
 
 _LOOP_STARTS = WHILES | edits.ENTERS
+_VARIABLE_WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceStridedSliceAssign")
 _MAX_COUNTER_ELEMENTS = 64
 
 
@@ -63,6 +64,7 @@ class _Unroller:
         self.shared: dict[Hashable, Node] = {}
         self.static = StaticValues()
         self.added: list[Node] = []
+        self.has_writes = any(node.op.startswith(_VARIABLE_WRITES) for node in graph)
 
     def run_round(self) -> bool:
         """Unrolls the outermost loops, and says whether anything changed."""
@@ -93,14 +95,19 @@ class _Unroller:
         if self.budget < 0 or loop.name.count("/step_") > MAX_NESTING:
             raise GraphError(
                 f"Unrolling the loop {loop.name!r} would pass the limit of "
-                f"{MAX_UNROLLED_NODES:,} nodes or {MAX_NESTING} nested loops. Use shorter sequences."
+                f"{MAX_UNROLLED_NODES:,} nodes or {MAX_NESTING} nested loops. Make it shorter."
             )
 
     def _unroll(self, loop: Loop, count: int, gate: list[Node]) -> None:
         graph = self.graph
         templates = self._templates(loop)
-        before = edits.joined(graph, f"{loop.name}/begin", [*gate, *loop.waits_for])
         values = [item.initial for item in loop.carried]
+        waits = [*gate, *loop.waits_for]
+        if any(t.is_ordered or (t.is_read and self.has_writes) for t in templates):
+            # A loop starts after its inputs, which may carry the order of side effects.
+            waits += [edits.anchor(graph, value) for value in lists.producers_past_lists(values)]
+        before = edits.joined(graph, f"{loop.name}/begin", waits)
+        self.added += before
         last_effect, reads = before, []
         for step in range(count):
             copier = _Step(self, f"{loop.name}/step_{step}", gate, last_effect)

@@ -75,7 +75,7 @@ def float_counter(x):
 
 
 def branch_on_counter(x):
-    return repeat(4, lambda i, x: tf.cond(i % 2 == 0, lambda: x + 1, lambda: x * 2), x)
+    return repeat(4, lambda i, x: tf.cond(tf.equal(i % 2, 0), lambda: x + 1, lambda: x * 2), x)
 
 
 def growing_array(x):
@@ -126,6 +126,17 @@ def over_open_batch(x):
 
 def open_inside_fixed(x):
     return repeat(2, lambda i, x: open_loop(x) - 3, x)
+
+
+class Cell:
+    state_size = output_size = 4
+
+    def zero_state(self, batch_size, dtype):
+        return tf.zeros([batch_size, 4], dtype)
+
+    def __call__(self, x, state):
+        state = tf.tanh(tf.concat([x, state], 1) @ tf1.get_variable("kernel", [7, 4]))
+        return state, state
 
 
 class LoopsTest(tf.test.TestCase, parameterized.TestCase):
@@ -198,11 +209,9 @@ class LoopsTest(tf.test.TestCase, parameterized.TestCase):
 
     @parameterized.parameters(False, True)
     def test_dynamic_rnn(self, has_lengths):
-        cell = pytest.importorskip("tf_keras").__internal__.legacy.rnn_cell.GRUCell(4)
-
         def model(x):
             lengths = tf.cast(tf.math.count_nonzero(x[..., 0], 1), tf.int32)
-            return tf1.nn.dynamic_rnn(cell, x, lengths if has_lengths else None, dtype=tf.float32)
+            return tf1.nn.dynamic_rnn(Cell(), x, lengths if has_lengths else None, dtype=tf.float32)
 
         with control_flow_version(1), tf.Graph().as_default() as source, tf1.Session() as session:
             results = model(tf1.placeholder(tf.float32, [None, STEPS, 3], "x"))
