@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import tensorflow as tf
 
 from graph_transforms import attributes, duplicates, signatures
-from graph_transforms.control_flow import edits, lists
+from graph_transforms.control_flow import edits, lists, sizes
 from graph_transforms.control_flow.branches import CONDITIONALS, drop_dead_branches
 from graph_transforms.control_flow.calls import MAX_NESTING
 from graph_transforms.control_flow.functions import Body, drop_unused_functions
@@ -62,6 +62,7 @@ class _Unroller:
         self.budget = MAX_UNROLLED_NODES
         self.bodies: dict[str, Body] = {}
         self.shared: dict[Hashable, Node] = {}
+        self.revealed: set[Node] = set()
         self.static = StaticValues()
         self.added: list[Node] = []
         self.has_writes = any(node.op.startswith(_VARIABLE_WRITES) for node in graph)
@@ -88,7 +89,14 @@ class _Unroller:
         if any(node.op in CONDITIONALS or node.op in signatures.SWITCHES for node in self.added):
             drop_dead_branches(graph)
         edits.sweep(graph, [*unused, *self.added])
-        return lists.resolve_lists(graph) or changed
+        return lists.resolve_lists(graph) or changed or self._reveal_lengths()
+
+    def _reveal_lengths(self) -> bool:
+        starts = [node for node in self.graph if node.op in _LOOP_STARTS]
+        before = reachable(starts, lambda node: node.producers)
+        changed = sizes.reveal_sizes(self.graph, (n for n in before if n not in self.revealed))
+        self.revealed.update(changed)
+        return bool(changed)
 
     def _charge(self, loop: Loop, count: int) -> None:
         self.budget -= count * max(len(loop.steps), 1)

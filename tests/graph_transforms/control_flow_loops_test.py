@@ -1,6 +1,7 @@
 """Unrolling, against TensorFlow running the original graph."""
 
 import collections
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,7 +11,7 @@ from absl.testing import parameterized
 from tensorflow.python.framework import convert_to_constants
 
 from graph_transforms import cutting
-from graph_transforms.control_flow import inline_calls, unroll_loops
+from graph_transforms.control_flow import inline_calls, unroll_loops, unrolling
 from graph_transforms.errors import GraphError
 from graph_transforms.graph import Graph, GraphDef
 from tests.graph_transforms.control_flow_branches_test import MODELS
@@ -57,6 +58,11 @@ def nested_maps(x):
 
 def one_after_another(x):
     return tf.map_fn(tf.cos, mapped(x) + 1)
+
+
+def length_behind_a_reshape(x):
+    target = tf.gather(tf.shape(x), [0, 1, 2])
+    return mapped(tf.raw_ops.Reshape(tensor=x, shape=target))
 
 
 def never_runs(x):
@@ -161,7 +167,7 @@ class LoopsTest(tf.test.TestCase, parameterized.TestCase):
         function=[
             *(mapped, scanned, nested, nested_maps, one_after_another, never_runs),
             *(counted_by_shape, float_counter, branch_on_counter, growing_array, partly_written),
-            with_effects,
+            *(with_effects, length_behind_a_reshape),
         ],
         version=[1, 2],
     )
@@ -206,6 +212,15 @@ class LoopsTest(tf.test.TestCase, parameterized.TestCase):
             unroll_loops(flat(21), limit=20)
         with self.assertRaisesRegex(GraphError, "more than 4,096 times"):
             unroll_loops(flat(10**9))
+
+    def test_nested_loops_share_one_limit(self):
+        def model(x):
+            return repeat(30, lambda i, x: repeat(30, lambda j, x: x + 1, x), x)
+
+        graph = self.build(model, 2)
+        limit = mock.patch.object(unrolling, "MAX_UNROLLED_NODES", 1000)
+        with limit, self.assertRaisesRegex(GraphError, "1,000 nodes"):
+            unroll_loops(graph)
 
     @parameterized.parameters(False, True)
     def test_dynamic_rnn(self, has_lengths):
