@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.attributes import Shape
 from graph_transforms.errors import GraphError
 from graph_transforms.evaluation import evaluate
 from graph_transforms.graph import Graph, Node, Value, reachable
-from graph_transforms.shapes import infer
+from graph_transforms.shapes import element_count, infer
 from quantize.errors import ModelError
 from quantize.sources.source import Draft
 
@@ -23,6 +24,7 @@ _SHAPE_SLOTS = {
     "Conv2DBackpropInput": 0,
     "Conv3DBackpropInputV2": 0,
 }
+_FIXING_OPS = {*_SHAPE_SLOTS, "Squeeze", "ConcatV2", "Add", "AddV2", "Sub", "Mul"}
 
 
 def batch_size(draft: Draft, data: Sequence[tf.TensorSpec | None], has_axis: bool) -> int | None:
@@ -44,11 +46,31 @@ def batch_size(draft: Draft, data: Sequence[tf.TensorSpec | None], has_axis: boo
         # A sample fills the whole input, though it may come with a batch axis of its own.
         is_image = all(shape[:2] == (None, None) and sample[0] != 1 for sample, shape in samples)
         return 0 if size is not None or is_image else None
-    firsts = output_batch_sizes(draft)
+    firsts = _output_batch_sizes(draft)
     return size if size is None or firsts <= {size, None} else 0
 
 
-def output_batch_sizes(draft: Draft) -> set[int | None]:
+def hidden_batch_size(draft: Draft) -> int | None:
+    """Returns the size that seems baked in on the way, although the inputs take any batch."""
+    inputs = [node for end in draft.inputs if (node := draft.graph.nodes.get(end.tensor))]
+    from_data = reachable(inputs, lambda n: [c for c in n.consumers if c.op not in SHAPE_READERS])
+    for node in draft.graph.sorted_nodes():
+        shape = node.output().shape
+        if "BackpropInput" in node.op and (sizes := node.inputs[0].constant) is not None:
+            shape = tuple(sizes.tolist())  # Shape inference takes the batch from the input.
+        if node.op not in _FIXING_OPS or not shape or not shape[0]:
+            continue
+        for before in (value.shape for value in node.inputs if value.node in from_data):
+            if not before or before[0] is not None:
+                continue
+            if node.op == "Squeeze":
+                return 1
+            whole, sample = element_count(shape), element_count(before[1:])
+            return whole // sample if node.op == "Reshape" and whole and sample else shape[0]
+    return None
+
+
+def _output_batch_sizes(draft: Draft) -> set[int | None]:
     """Returns the outputs' first sizes, with 0 for a scalar."""
     shapes = [value.shape for value in draft.graph.outputs[: len(draft.output_names)]]
     return {shape[0] if shape else 0 for shape in shapes if shape is not None}

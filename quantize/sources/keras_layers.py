@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-
-from quantize.sources.tracing import handle_of
+from tensorflow.python.saved_model import save_context
 
 # What a call leaves on a layer.
 _PER_CALL = ("_losses", "_loss_ids", "_losses_override", "_updates", "_saved_model_inputs_spec")
@@ -65,9 +64,11 @@ def _parts(item: Any, is_model: bool) -> Sequence[Any]:
 
 
 def describe_variables(models: Sequence[Any]) -> list[tuple[Any, str, bool]]:
-    """Returns (handle, name, trainable). Freezing a layer does not show on its tf.Variables."""
+    """Returns (tf.Variable, name, trainable). Freezing a layer does not show on them."""
     described = []
     for model in models:
+        if not model.built and not hasattr(model, "path"):
+            continue  # Keras 2 refuses to list the variables of such a model.
         trainable = {id(variable) for variable in model.trainable_variables}
         seeds = {
             id(generator.state): f"{layer.name}/seed"
@@ -77,8 +78,8 @@ def describe_variables(models: Sequence[Any]) -> list[tuple[Any, str, bool]]:
         for variable in model.variables:
             is_keras_3 = hasattr(variable, "path")
             name = variable.path if is_keras_3 else variable.name.removesuffix(":0")
-            handle = handle_of(variable.value if is_keras_3 else variable)
-            described.append((handle, seeds.get(id(variable), name), id(variable) in trainable))
+            inner = variable.value if is_keras_3 else variable
+            described.append((inner, seeds.get(id(variable), name), id(variable) in trainable))
     return described
 
 
@@ -103,7 +104,7 @@ def tracing(models: Sequence[Any]) -> Iterator[None]:
                     state[key] = list(value) if isinstance(value, list) else set(value)
     outermost = models[0].name if len(models) == 1 and len(layers) > 1 else None
     try:
-        with _exact_scopes({layer.name for layer in layers}, outermost):
+        with _exact_scopes({layer.name for layer in layers}, outermost), _one_replica(models):
             yield
     finally:
         for state, key, value in saved:
@@ -111,6 +112,14 @@ def tracing(models: Sequence[Any]) -> Iterator[None]:
                 state.pop(key, None)
             else:
                 state[key] = value
+
+
+def _one_replica(models: Sequence[Any]) -> Any:
+    """Makes distributed variables act as plain ones, as they do while a model is saved."""
+    variables = (variable for variable, *_ in describe_variables(models))
+    if any(isinstance(variable, tf.distribute.DistributedValues) for variable in variables):
+        return save_context.save_context(tf.saved_model.SaveOptions())
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -80,6 +80,14 @@ _ALL_ONES = OneOf(
 _IDLE_DROPOUT = OneOf(
     Pattern("Mul", "x", _ALL_ONES), Pattern("Select|SelectV2", _KEEP_ALL, "x", "zero")
 )
+# tf.nn.moments takes the square of the deviations' mean, which is zero, from the variance.
+_CENTER = Pattern("Mean", "x", "axes", name="mean")
+_GAP = Pattern("Sub", "x", OneOf(_CENTER, Pattern("StopGradient", _CENTER)), name="gap")
+_VARIANCE = Pattern("Mean", Pattern("Square", _GAP), "variance_axes", name="variance")
+_CORRECTED = Pattern(
+    "Sub", _VARIANCE, Pattern("Square", Pattern("Mean", "gap", "last", name="zero"))
+)
+_CLAMPED = Pattern("Maximum", _VARIANCE, _is(0))
 _NEUTRAL_OPERAND = {op: _is(number) for op, number in _NEUTRAL.items()}
 
 
@@ -96,6 +104,12 @@ def _unchanged_input(node: Node) -> Value | None:
             return right
     if node.op in ("Mul", "Select", "SelectV2") and (match := _IDLE_DROPOUT.match(node)):
         return match["x"]
+    if node.op == "Sub" and (match := _CORRECTED.match(node)):
+        mean, zero = match["mean"].node, match["zero"].node
+        if mean.attr("keep_dims") and _axes(mean) is not None and _axes(mean) == _axes(zero):
+            return match["variance"]
+    if node.op == "Maximum" and (match := _CLAMPED.match(node)):
+        return match["variance"]
     return None
 
 

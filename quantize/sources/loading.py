@@ -86,18 +86,18 @@ def _as_model_errors(path: str | None) -> Iterator[None]:
         raise ModelError(str(error) if is_named else f"{path}: {error}") from error.__cause__
 
 
-def _draft(source: Source, request: Request, shapes: Sequence[Shape] = ()) -> Draft:
+def _draft(source: Source, request: Request, shapes: Sequence[Shape], may_be_frozen: bool) -> Draft:
     """Returns the source cut and simplified, with `shapes` for its inputs if they are given."""
     draft = cut_out(source, request)
     for index, shape in enumerate(shapes):
         end = draft.inputs[index] = dataclasses.replace(draft.inputs[index], shape=shape)
         draft.graph.node(end.tensor).set_attr("shape", tf.TensorShape(shape))
-    simplifying.simplify(draft, source)
+    simplifying.simplify(draft, source, may_be_frozen=may_be_frozen)
     return draft
 
 
 def _inference_draft(source: Source, request: Request, shapes: Sequence[Shape] = ()) -> Draft:
-    draft = _draft(source, request, shapes)
+    draft = _draft(source, request, shapes, may_be_frozen=source.training is None)
     simplifying.drop_unread_states(draft)
     infer(draft.graph)
     return draft
@@ -117,14 +117,11 @@ def _inference(source: Source, request: Request) -> tuple[Draft, int | None]:
         draft = bound if simplifying.count_loops(bound.graph) < loops else draft
 
     size = batches.batch_size(draft, data, source.has_batch_axis)
-    firsts = batches.output_batch_sizes(draft)
-    if size is None and len(firsts) == 1 and (first := firsts.pop()):
-        # The inputs take any batch, but the outputs show that a size is baked in on the way.
-        for guess in (1, first):
-            with contextlib.suppress(GraphError):
-                shapes = [(guess, *shape[1:]) for shape in draft.input_shapes]
-                draft, size = _inference_draft(source, request, shapes), guess
-                break
+    hidden = batches.hidden_batch_size(draft) if size is None else None
+    if hidden and not batches.agree(draft, draft, 1, sized):
+        with contextlib.suppress(GraphError):
+            shapes = [(hidden, *shape[1:]) for shape in draft.input_shapes]
+            draft, size = _inference_draft(source, request, shapes), hidden
     if size and not draft.written:
         loops = simplifying.count_loops(draft.graph)
         for freed in _with_any_batch(draft, size, source, request):
@@ -159,7 +156,9 @@ def _with_training(draft: Draft, source: Source, request: Request) -> tuple[Draf
             raise ModelError(source.refusal)
         if source.training is None:
             return draft, Training()
-        trace = _draft(make_plain(source.training()), request, draft.input_shapes)
+        trace = _draft(
+            make_plain(source.training()), request, draft.input_shapes, may_be_frozen=False
+        )
         merged, added = merge(draft, trace)
     except (GraphError, ModelError) as error:
         return draft, Training(
@@ -167,7 +166,7 @@ def _with_training(draft: Draft, source: Source, request: Request) -> tuple[Draf
             "still be calibrated and exported without `fit`."
         )
     for new, old in zip(merged.graph.outputs, draft.graph.outputs):
-        new.node.specs = old.node.specs
+        new.node.specs = old.node.specs if new.node.op == old.node.op else [(old.dtype, old.shape)]
     return merged, added
 
 
@@ -238,7 +237,7 @@ def specialize(program: Program, shapes: Sequence[Shape] | Mapping[str, Shape]) 
         for port in inputs:
             graph.value(port.tensor).node.set_attr("shape", tf.TensorShape(port.shape))
         simplifying.flatten(graph)
-        simplifying.fold(graph)
+        simplifying.fold(graph, keep=lambda node: node.op == "PreventGradient")
         leftovers.drop_identities(graph)
         merge_duplicates(graph)
         infer(graph)

@@ -9,10 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from graph_transforms.affine import SHAPE_READERS
+from graph_transforms.graph import Graph
 from quantize.errors import ModelError
 from quantize.sources import keras_layers
 from quantize.sources.source import Request, Source
-from quantize.sources.tracing import Tracer, handle_of, leaf_names
+from quantize.sources.tracing import Tracer, leaf_names
 
 _NO_INPUTS = (
     "The model does not declare its inputs. Give `input_shapes`, such as [[None, 32, 32, 3]], "
@@ -121,10 +123,7 @@ def read_loaded(model: Any, signature: Any, request: Request) -> Source:
         if not isinstance(listed := getattr(model, "trainable_variables", None), list):
             return []
         trainable = {id(variable) for variable in listed}
-        return [
-            (handle_of(v), v.name.removesuffix(":0"), id(v) in trainable)
-            for v in signature.variables
-        ]
+        return [(v, v.name.removesuffix(":0"), id(v) in trainable) for v in signature.variables]
 
     if call is None or request.signature not in (None, "serving_default"):
         return _read_concrete(signature, request, describe)
@@ -263,6 +262,12 @@ def _trace(
         except ModelError as error:
             failures.append(error)
             continue
+        if any_dtype and (pixels := _pixel_inputs(source)):
+            floats = [tf.float32 if index in pixels else t for index, t in enumerate(types)]
+            tracer.specs = tf.nest.pack_sequence_as(
+                tracer.specs, list(map(tf.TensorSpec, sizes, floats))
+            )
+            source = tracer.source(has_training_mode)
         ends = [
             dataclasses.replace(end, shape=tuple(shape.merge_with(traced)))
             if shape.rank is not None
@@ -272,3 +277,24 @@ def _trace(
         is_open = all(shape.rank and shape[0] is None for shape in sizes)
         return dataclasses.replace(source, inputs=ends, takes_any_batch=is_open)
     raise failures[0]
+
+
+def _pixel_inputs(source: Source) -> list[int]:
+    """Returns the integer inputs that the model only ever reads as floats."""
+    integers = {
+        n.name
+        for n in source.graph_def.node
+        if n.op == "Placeholder" and tf.as_dtype(n.attr["dtype"].type).is_integer
+    }
+    if not integers:
+        return []
+    graph = Graph(source.graph_def)
+    return [
+        index
+        for index, end in enumerate(source.inputs)
+        if end.tensor in integers
+        and all(
+            node.op in SHAPE_READERS or (node.op == "Cast" and node.attr("DstT").is_floating)
+            for node in graph.node(end.tensor).consumers
+        )
+    ]

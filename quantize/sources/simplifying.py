@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import tensorflow as tf
+
 from graph_transforms import control_flow
 from graph_transforms.constants import fold_constants
 from graph_transforms.control_flow.calls import become
@@ -18,7 +20,8 @@ _LOOPS = closures.LOOPS | {"LoopCond"}
 _CONTROL_FLOW = closures.CALLERS | {"Switch", "RefSwitch"}
 
 
-def simplify(draft: Draft, source: Source) -> None:
+def simplify(draft: Draft, source: Source, *, may_be_frozen: bool) -> None:
+    """With `may_be_frozen`, a graph that reads no variable has its weights made variables."""
     graph = draft.graph
     leftovers.drop_observers(graph)
     leftovers.settle_fake_quant_ranges(graph)
@@ -36,10 +39,13 @@ def simplify(draft: Draft, source: Source) -> None:
     if source.is_traced:
         norms.expand_fused_norms(graph)
     _pin_squeezes(graph)
+    read = (graph.nodes.get(name) for name in draft.variables)
+    is_frozen = may_be_frozen and not any(node and node.op == "Placeholder" for node in read)
+    results = weights.layer_results(graph) if is_frozen else ()
     fold(graph)
     leftovers.drop_identities(graph)
-    if not source.variables:
-        weights.promote_weights(draft)
+    if is_frozen:
+        weights.promote_weights(draft, results)
     merge_duplicates(graph)
     closures.name_functions_by_content(graph)
 
@@ -90,6 +96,8 @@ def _drop_cut_off_extras(draft: Draft) -> None:
     outputs, extras = graph.outputs[:count], graph.outputs[count:]
     needed = reachable((value.node for value in outputs), lambda node: node.producers)
     if names := [node.name for node in unfed if node in needed]:
+        if graph.nodes[names[0]].attr("dtype", None) == tf.resource:
+            raise ModelError(f"Node {names[0]!r} {safety.refusal('LookupTable')}")
         raise ModelError(
             f"The outputs also depend on {', '.join(map(repr, names))}. Give a setting its value "
             f"for inference in `feeds`, as in feeds={{{names[0]!r}: ...}}. Name data in `inputs`."

@@ -29,7 +29,7 @@ class Tracer:
     specs: Any  # A nest of TensorSpecs.
     input_names: Sequence[str]
     output_names: Sequence[str] = ()
-    # Lists (handle, name, trainable) where the model knows better than its tf.Variables.
+    # Lists (tf.Variable, name, trainable) where the model knows better than the variable.
     describe: Callable[[], Sequence[tuple[Any, str, bool]]] = tuple
     _variables: dict[int, Variable] = dataclasses.field(default_factory=dict)
 
@@ -71,10 +71,8 @@ class Tracer:
 
     def _name_variables(self, graph: Graph, traced: Any) -> dict[str, Variable]:
         """Turns captures into variable nodes and constants."""
-        known = {
-            id(handle_of(v)): (v.name.removesuffix(":0"), v.trainable) for v in traced.variables
-        }
-        known |= {id(handle): (name, trains) for handle, name, trains in self.describe()}
+        seen = [(v, v.name.removesuffix(":0"), v.trainable) for v in traced.variables]
+        known = {id(_handle(entry[0])): entry for entry in (*seen, *self.describe())}
         taken = {variable.tensor for variable in self._variables.values()}
         variables = {}
         for captured, placeholder in zip(
@@ -107,8 +105,11 @@ class Tracer:
             data = resource_variable_ops.get_eager_safe_handle_data(handle)
             if data is None or len(contents := data.shape_and_type) != 1:
                 return None
-            name, trainable = known.get(id(handle), (node.name, False))
-            value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=contents[0].dtype)
+            variable, name, trainable = known.get(id(handle), (None, node.name, False))
+            if isinstance(variable, tf.distribute.DistributedValues):
+                value = variable.read_value()  # Replicas may each hold their own statistics.
+            else:
+                value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=contents[0].dtype)
             tensor, count = node_name(name), 0
             while tensor in taken or tensor in self.input_names:
                 count += 1
@@ -160,7 +161,7 @@ def _concrete_function(run: Callable[..., Any], specs: Sequence[tf.TensorSpec]) 
         ) from error
 
 
-def handle_of(variable: Any) -> Any:
+def _handle(variable: Any) -> Any:
     """Returns the handle that a trace captures for a tf.Variable, mirrored or not."""
     is_mirrored = isinstance(variable, tf.distribute.DistributedValues)
     return (variable.values[0] if is_mirrored else variable).handle

@@ -74,6 +74,7 @@ class _Merger:
         self.twins = {(_operation(node), *node.inputs): node for node in self.position}
         self.data = [*(end.tensor for end in inference.inputs), *inference.written]
         self.activations = _downstream(_placeholders(graph, self.data))
+        self.per_sample = reachable(self.activations, lambda node: node.consumers)
         trainable = [name for name, variable in inference.variables.items() if variable.trainable]
         self.weights = self._parameters(trainable)
         self.parameters = self._parameters(inference.variables)
@@ -96,7 +97,7 @@ class _Merger:
     def _parameters(self, variables: Iterable[str]) -> set[Node]:
         """Returns the nodes computed from these variables but not from the data."""
         derived = _downstream(_placeholders(self.inference.graph, variables))
-        return {node for node in derived if node not in self.activations}
+        return {node for node in derived if node not in self.per_sample}
 
     def _find_statistics(self) -> dict[Value, str]:
         """Returns the batch statistics, each with the moving variable that it updates."""
@@ -142,6 +143,8 @@ class _Merger:
     def _twin(self, node: Node) -> Node | None:
         if any(value.node not in self.copies for value in node.inputs):
             raise ModelError("it holds a TF1 loop that cannot be unrolled. Fix its length")
+        if node.op == "Placeholder":  # Inference may have made a constant of it.
+            return self.inference.graph.nodes.get(node.name)
         origins = [self._origin(value) for value in node.inputs]
         return self.twins.get((_operation(node), *(origin and origin.twin for origin in origins)))
 
@@ -154,8 +157,7 @@ class _Merger:
         candidates = [
             other
             for other in weight.consumers
-            if other not in self.parameters
-            and other not in self.instances
+            if other not in self.instances
             and _operation(other) == _operation(node)
             and all(
                 theirs is ours or theirs.node not in self.parameters
@@ -182,6 +184,7 @@ class _Merger:
                 "that layer compute the same in both modes, apart from dropout and noise"
             )
         perturbed = [origin for origin in origins if origin.twin.node in self.activations]
+        perturbed = perturbed or [origin for origin in origins if self._is_blank(origin.twin)]
         for value in node.used_outputs:
             if value in self.statistics:
                 variable = self.inference.graph.value(self.statistics[value])
@@ -189,6 +192,10 @@ class _Merger:
                 self.live_statistics[variable.node.name] = None
             elif perturbed:
                 self.perturbs[value] = max(perturbed, key=lambda o: self.position[o.twin.node])
+
+    def _is_blank(self, value: Value) -> bool:
+        """Says whether a value may be a recurrent layer's first state, which holds no data."""
+        return value.node not in self.parameters and len(value.shape or ()) > 1
 
     def _edge(self, value: Value, wanted: Value) -> Value:
         """Returns what carries `wanted` in inference and `value` in training."""
@@ -233,6 +240,7 @@ class _Merger:
             f"{name}:0": (name in self.live_statistics, self._copy(value).name)
             for name, value in self.writes.items()
             if name not in self.inference.written
+            and getattr(self.merged.nodes.get(name), "op", "") == "Placeholder"
             and (self.training.graph.nodes.get(name) in read or name in self.inference.graph.nodes)
         }
         added = Training(

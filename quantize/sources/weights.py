@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import numpy as np
 import tensorflow as tf
 
 from graph_transforms.affine import FUSED_BATCH_NORMS
 from graph_transforms.control_flow.calls import become
-from graph_transforms.graph import Node, Use, reachable
+from graph_transforms.graph import Graph, Node, Use, reachable
 from quantize.program import Variable
 from quantize.sources.source import Draft
 from quantize.sources.stateless import freeze
@@ -26,11 +28,20 @@ _WITHIN_A_LAYER = {
     *("Mean", "SquaredDifference", "Rsqrt", "Reshape", "Squeeze", "BatchToSpaceND", "DepthToSpace"),
     *_VECTOR_SLOTS,
 }
+_ELEMENTWISE = ("Add", "AddV2", "Mul")
 _MASKED = -1e4  # An additive mask holds this or less.
 
 
-def promote_weights(draft: Draft) -> None:
-    """Makes trainable variables of the constants that serve as weights."""
+def layer_results(graph: Graph) -> dict[Node, None]:
+    """Returns all that follows a layer. Of a cell's first state it may fold, yet is no bias."""
+    return reachable((n for n in graph if n.op in _KERNEL_SLOTS), lambda node: node.consumers)
+
+
+def promote_weights(draft: Draft, results: Container[Node]) -> None:
+    """Makes trainable variables of the constants that serve as weights.
+
+    `results` is `layer_results` from before constants were folded.
+    """
     graph = draft.graph
     in_layers = reachable(
         (node for node in graph if node.op in _KERNEL_SLOTS),
@@ -45,7 +56,8 @@ def promote_weights(draft: Draft) -> None:
         if not uses:
             continue
         value = node.attr("value")
-        if value.min() <= _MASKED and all(use.node.op in ("Add", "AddV2") for use in uses):
+        is_operand = all(use.node.op in _ELEMENTWISE for use in uses)
+        if is_operand and (node in results or value.min() <= _MASKED):
             continue
         # Equal values are one weight that freezing or unrolling copied, unless they are untrained.
         key = (value.shape, value.tobytes())
@@ -75,7 +87,7 @@ def _is_weight(use: Use, shape: tuple[int | None, ...], in_layers: dict[Node, No
         return len(shape) > 1
     if slot in _VECTOR_SLOTS.get(node.op, ()):
         return True
-    if node.op not in ("Add", "AddV2", "Mul"):
+    if node.op not in _ELEMENTWISE:
         return False
     other = node.inputs[1 - slot].node
     long_axes = sum(size != 1 for size in shape)

@@ -2,12 +2,16 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 
 def function_of(program, *, training=False, live_norms=False):
     """Returns f(inputs, values, fetches), which runs the graph inside a tf.function."""
     graph_def = tf.compat.v1.GraphDef()
     graph_def.CopyFrom(program.graph_def)
+    for function in graph_def.library.function:  # Importing inside a tf.function does not add them.
+        if not context.context().has_function(function.signature.name):
+            context.context().add_function_def(function)
     detours = dict(program.training.detours) if training else {}
     detours.update(program.training.norm_detours if live_norms else {})
     for node in graph_def.node:
@@ -41,3 +45,23 @@ def ops(program):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def inference_ops(program):
+    """Returns the op types that the outputs need."""
+    names = [port.tensor.partition(":")[0] for port in program.outputs]
+    needed = tf.compat.v1.graph_util.extract_sub_graph(program.graph_def, names)
+    return {node.op for node in needed.node}
+
+
+def spec(*shape, dtype=tf.float32):
+    return tf.TensorSpec([None, *shape], dtype)
+
+
+def randomize(model):
+    """Moves biases and statistics off their starting values, which would hide mistakes."""
+    rng = np.random.default_rng(0)
+    for weight in model.weights:
+        if len(weight.shape) == 1 and tf.as_dtype(weight.dtype).is_floating:
+            weight.assign(rng.uniform(0.5, 1.5, weight.shape))
+    return model
