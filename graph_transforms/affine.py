@@ -16,6 +16,8 @@ from graph_transforms.graph import Node, Value
 FUSED_BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 _BINARY = {"Add": "add", "AddV2": "add", "Sub": "sub", "Mul": "mul", "RealDiv": "div", "Div": "div"}
+_OTHER_LINKS = {"Identity", "Neg", "BiasAdd", "BiasAddV1", "BatchNormWithGlobalNormalization"}
+LINK_OPS = frozenset({*FUSED_BATCH_NORMS, *_BINARY, *_OTHER_LINKS})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Link:
     """One node of a chain. Each operand holds one number, or one for each channel.
 
     `kind` is "add", "sub", "rsub" (operand - x), "mul", "div", "neg", "same", or "norm", whose
-    operands are gamma, beta, mean and variance.
+    operands are gamma, beta, mean and variance. BatchNormWithGlobalNormalization may lack gamma.
     """
 
     node: Node
@@ -61,6 +63,8 @@ def link_at(
     node: Node, x: Value, channels: Channels, is_parameter: Callable[[Value], bool]
 ) -> Link | None:
     """Returns `node` as a per-channel scale and shift of its input `x`, if it is one."""
+    if node.op not in LINK_OPS:
+        return None
     others = tuple(value for value in node.inputs if value is not x)
     if len(others) != len(node.inputs) - 1 or not all(map(is_parameter, others)):
         return None
@@ -76,6 +80,10 @@ def link_at(
         return None
     if node.op in ("BiasAdd", "BiasAddV1"):
         return Link(node, "add", others)
+    if node.op == "BatchNormWithGlobalNormalization":
+        mean, variance, beta, gamma = others
+        scales = (gamma,) if node.attr("scale_after_normalization") else ()
+        return Link(node, "norm", (*scales, beta, mean, variance), node.attr("variance_epsilon"))
     is_frozen_norm = node.op in FUSED_BATCH_NORMS and not node.attr("is_training")
     if is_frozen_norm and all(value.index == 0 for value in node.used_outputs):
         return Link(node, "norm", others, node.attr("epsilon"))
@@ -133,8 +141,9 @@ def fold(links: Sequence[Link], read: Callable[[Value], Any]) -> tuple[Any, Any]
         elif link.kind == "div":
             multiply(1.0 / operands[0])
         elif link.kind == "norm":
-            gamma, beta, mean, variance = operands
+            *gamma, beta, mean, variance = operands
             add(-mean)
-            multiply(gamma * (variance + link.epsilon) ** -0.5)
+            factor = (variance + link.epsilon) ** -0.5
+            multiply(gamma[0] * factor if gamma else factor)
             add(beta)
     return scale, shift

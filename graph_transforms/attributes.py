@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,11 @@ def shape_tuple(shape: tf.TensorShape) -> Shape | None:
     return None if shape.rank is None else tuple(shape.as_list())
 
 
+_dtype = functools.cache(tf.as_dtype)
+
+
 def dtype_of(array: np.ndarray) -> tf.DType:
-    return tf.string if array.dtype.kind in "OSU" else tf.as_dtype(array.dtype)
+    return tf.string if array.dtype.kind in "OSU" else _dtype(array.dtype)
 
 
 def write_tensor(array: np.ndarray, proto: Any) -> None:
@@ -70,10 +74,15 @@ def write_tensor(array: np.ndarray, proto: Any) -> None:
         proto.CopyFrom(tf.make_tensor_proto(array, dtype_of(array)))
 
 
+def is_abridged(tensor: Any) -> bool:
+    """Says whether a TensorProto leaves it to the reader to repeat its last number."""
+    return tensor.ByteSize() < math.prod(dim.size for dim in tensor.tensor_shape.dim)
+
+
 def _decode_tensor(proto: Any) -> np.ndarray:
-    if proto.dtype != tf.string.as_datatype_enum and (content := proto.tensor_content):
+    if _dtype(proto.dtype) is not tf.string and (content := proto.tensor_content):
         dims = [d.size for d in proto.tensor_shape.dim]
-        return np.frombuffer(content, tf.as_dtype(proto.dtype).as_numpy_dtype).reshape(dims)
+        return np.frombuffer(content, _dtype(proto.dtype).as_numpy_dtype).reshape(dims)
     return tf.make_ndarray(proto)
 
 
@@ -82,7 +91,7 @@ _DECODERS: dict[str, Any] = {
     "i": int,
     "f": float,
     "b": bool,
-    "type": tf.as_dtype,
+    "type": _dtype,
     "shape": lambda proto: shape_tuple(tf.TensorShape(proto)),
     "tensor": _decode_tensor,
     "func": lambda func: func.name,

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from graph_transforms import evaluation, kernels, shapes, signatures, symbolic
 from graph_transforms.errors import GraphError
-from graph_transforms.graph import Graph, Node, Value, reachable
+from graph_transforms.graph import Graph, Node, Value
 
 DEFAULT_MAX_BYTES = 10 * 2**20
 _LIKE = {"ZerosLike": np.zeros, "OnesLike": np.ones}
@@ -62,7 +62,10 @@ class _Folder:
             sources = [value.node for value in node.inputs]
             if any(source.op != "Const" or self.exclude(source) for source in sources):
                 continue
-            if node.op == "Identity" and not node.control_inputs and node not in self.outputs:
+            if not _is_small_or_stored(sources, self._limit()):
+                continue
+            is_inner = node.is_used and node not in self.outputs
+            if node.op == "Identity" and is_inner and not node.control_inputs:
                 self._forward(node)
             elif arrays := self._compute(node):
                 waits = [control for source in sources for control in source.control_inputs]
@@ -73,23 +76,21 @@ class _Folder:
     def _forward(self, identity: Node) -> None:
         source = identity.inputs[0]
         identity.output().replace_uses(source)
-        if source.node.control_inputs:
-            for user in list(identity.control_users):
-                user.add_control_inputs([source.node])
-        self.graph.remove([identity])
+        identity.hand_over_control_users(source.node.control_inputs)
+        self.graph.discard([identity])
 
-    def _limit(self, operands: Iterable[Value] = ()) -> int:
+    def _limit(self, operands: Iterable[np.ndarray] = ()) -> int:
         if self.max_bytes is not None:
             return self.max_bytes
-        return max(DEFAULT_MAX_BYTES, sum(map(_byte_count, operands)))
+        return max(DEFAULT_MAX_BYTES, sum(array.nbytes for array in operands))
 
     def _compute(self, node: Node) -> list[np.ndarray] | None:
-        limit = self._limit(node.inputs)
         arrays = [value.node.attr("value") for value in node.inputs]
+        limit = self._limit(arrays)
         results = None
-        if node.op in kernels.NUMERIC and all(map(_is_plain, arrays)):
-            if _largest_result(node, arrays) <= limit:
-                results = kernels.run(kernels.NUMERIC[node.op], node, arrays)
+        is_simple = node.op in kernels.NUMERIC and all(map(_is_plain, arrays))
+        if is_simple and _largest_result(node, arrays) <= limit:
+            results = kernels.run(kernels.NUMERIC[node.op], node, arrays)
         if results is None:
             results = self._compute_in_session(node, arrays, limit)
         return results if results and max(r.nbytes for r in results) <= limit else None
@@ -136,8 +137,7 @@ class _Folder:
     def fold_shapes(self) -> bool:
         """Folds what inferred shapes give away, and says whether there was any."""
         sizes = symbolic.Sizes()
-        branches = [node for node in self.graph if node.op in signatures.CONTROL_FLOW]
-        guarded = reachable(branches, lambda node: [*node.consumers, *node.control_users])
+        guarded = signatures.guarded_nodes(self.graph)
         found = []
         reshapes = []
         for node in self.candidates():
@@ -177,6 +177,15 @@ class _Folder:
             return value.node
         name = f"{value.node.name}/taken_{value.index}"
         return self.graph.add("Identity", name, [value], T=value.node.attr("T"))
+
+
+def _is_small_or_stored(constants: list[Node], limit: int) -> bool:
+    """Says no to a Const that states one number for a huge shape: decoding would expand it."""
+    for node in constants:
+        count = shapes.element_count(node.output_shape(0)) or 0
+        if count > limit and node.is_abridged_constant():
+            return False
+    return True
 
 
 def _byte_count(value: Value) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def _chain_around(conv: Node) -> list[Node] | None:
         "BatchToSpaceND",
     ):
         return None
-    is_linked = all(b.inputs[0] is a.output() for a, b in zip(chain, chain[1:]))
+    is_linked = all(b.inputs[0] is a.output() for a, b in itertools.pairwise(chain))
     return chain if is_linked else None
 
 

@@ -7,8 +7,13 @@ from collections.abc import Callable, Hashable
 
 from graph_transforms import attributes, signatures
 from graph_transforms.graph import Graph, Node
+from graph_transforms.shapes import element_count
 
-_IGNORED_ATTRS = frozenset({"_output_shapes", "_class"})
+_IGNORED_ATTRS = frozenset({"_output_shapes", "_output_types", "_class"})
+
+
+def _is_huge_fill(node: Node) -> bool:
+    return (element_count(node.output_shape(0)) or 0) > 2**20 and node.is_abridged_constant()
 
 
 def attribute_digest(node: Node) -> bytes:
@@ -18,7 +23,12 @@ def attribute_digest(node: Node) -> bytes:
     for name in node.attr_names:
         if name in _IGNORED_ATTRS:
             continue
-        if node.op == "Const" and name == "value" and node.attr("dtype").is_numeric:
+        if (
+            node.op == "Const"
+            and name == "value"
+            and node.attr("dtype").is_numeric
+            and not _is_huge_fill(node)
+        ):
             array = node.attr(name)
             data = str(array.shape).encode() + array.tobytes()
         elif (attr := node.raw_attr(name)) is None or attr == defaults.get(name):
@@ -35,7 +45,7 @@ def merge_duplicates(graph: Graph, keep: Callable[[Node], bool] = lambda node: F
 
     Nodes for which `keep` is true take no part.
     """
-    outputs = {value.node for value in graph.outputs}
+    outputs = {value.node for value in graph.outputs} or {n for n in graph if not n.is_used}
     firsts: dict[Hashable, Node] = {}
     for node in graph.sorted_nodes():
         if not signatures.is_pure(node) or keep(node):
@@ -46,6 +56,5 @@ def merge_duplicates(graph: Graph, keep: Callable[[Node], bool] = lambda node: F
             continue
         for value in node.used_outputs:
             value.replace_uses(first.output(value.index))
-        for user in list(node.control_users):
-            user.add_control_inputs([first])
+        node.hand_over_control_users([first])
         graph.remove([node])

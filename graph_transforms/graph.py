@@ -1,26 +1,23 @@
-"""The graph view: nodes and values with use lists that every edit keeps right.
-
-A view borrows the NodeDefs that it was loaded from and never changes them. Attributes are decoded
-on request, so weights are not touched until a rule reads them.
-"""
+"""The graph view: a set of nodes that is loaded from a GraphDef, edited, and written back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from graph_transforms import attributes
-from graph_transforms.attributes import AttrValue, Shape
 from graph_transforms.errors import GraphError, suggestion
+from graph_transforms.nodes import Node as Node
+from graph_transforms.nodes import NodeDef as NodeDef
+from graph_transforms.nodes import Use as Use
+from graph_transforms.nodes import Value as Value
 
 GraphDef = tf.compat.v1.GraphDef
-NodeDef = tf.compat.v1.NodeDef
 
 CONTROL = -1  # The port in the parsed name of a control input.
-_REQUIRED: Any = object()
 
 
 def parse_input(name: str) -> tuple[str, int]:
@@ -31,238 +28,6 @@ def parse_input(name: str) -> tuple[str, int]:
     return (node, int(port)) if colon and port.isdecimal() else (name, 0)
 
 
-class Use(NamedTuple):
-    """One input slot of a consumer."""
-
-    node: Node
-    slot: int
-
-
-class Value:
-    """One output of a node."""
-
-    __slots__ = ("index", "node", "uses")
-
-    def __init__(self, node: Node, index: int) -> None:
-        self.node = node
-        self.index = index
-        self.uses: dict[Use, None] = {}  # An ordered set.
-
-    @property
-    def name(self) -> str:
-        """The tensor name, always with its port."""
-        return f"{self.node.name}:{self.index}"
-
-    @property
-    def consumers(self) -> list[Node]:
-        """The nodes that read this value, each once. A graph output shows as `Graph.sink`."""
-        return list(dict.fromkeys(use.node for use in self.uses))
-
-    @property
-    def shape(self) -> Shape | None:
-        """The static shape, or None where the rank is unknown or shapes were not inferred."""
-        return self.node.output_shape(self.index)
-
-    @property
-    def dtype(self) -> tf.DType | None:
-        """The element type, or None where types were not inferred."""
-        return self.node.output_dtype(self.index)
-
-    @property
-    def constant(self) -> np.ndarray | None:
-        """The array that this value always has, if it is a constant. Never change it."""
-        return self.node.output_constant(self.index)
-
-    def replace_uses(self, new: Value, uses: Iterable[Use] | None = None) -> None:
-        """Makes consumers read `new`: the given uses, or all but those of `new`'s own node."""
-        for use in list(self.uses if uses is None else uses):
-            if use.node is not new.node:
-                use.node.set_input(use.slot, new)
-
-    def __repr__(self) -> str:
-        return f"<{self.node.op} {self.name}>"
-
-
-class Node:
-    """One operation. Change `inputs` and `control_inputs` only through its methods."""
-
-    __slots__ = (
-        "_changed_attrs",
-        "_outputs",
-        "_proto",
-        "control_inputs",
-        "control_users",
-        "device",
-        "inputs",
-        "name",
-        "op",
-        "specs",
-    )
-
-    def __init__(self, name: str, op: str, proto: NodeDef | None = None) -> None:
-        self.name = name
-        self.op = op
-        self.device: str = proto.device if proto is not None else ""
-        self.inputs: list[Value] = []
-        self.control_inputs: tuple[Node, ...] = ()
-        self.control_users: dict[Node, None] = {}
-        # Each output's (dtype, shape), once inferred.
-        self.specs: Sequence[tuple[tf.DType | None, Shape | None]] = ()
-        self._outputs: dict[int, Value] = {}
-        self._proto = proto
-        # An array stays undecoded until it is written; None marks a removed attribute.
-        self._changed_attrs: dict[str, AttrValue | np.ndarray | None] = {}
-
-    def output(self, index: int = 0) -> Value:
-        """Returns the value at a port."""
-        if index not in self._outputs:
-            self._outputs[index] = Value(self, index)
-        return self._outputs[index]
-
-    @property
-    def used_outputs(self) -> list[Value]:
-        """The outputs that something reads, by port."""
-        return [value for _, value in sorted(self._outputs.items()) if value.uses]
-
-    @property
-    def consumers(self) -> list[Node]:
-        """The nodes that read any output, each once."""
-        return list(dict.fromkeys(use.node for value in self.used_outputs for use in value.uses))
-
-    @property
-    def producers(self) -> list[Node]:
-        """The nodes behind the data inputs, then the control inputs."""
-        return [*(value.node for value in self.inputs), *self.control_inputs]
-
-    def output_shape(self, index: int) -> Shape | None:
-        if index < len(self.specs):
-            return self.specs[index][1]
-        if self.op == "Const":
-            stored = self._stored_attr("value")
-            if isinstance(stored, AttrValue):
-                return tuple(dim.size for dim in stored.tensor.tensor_shape.dim)
-            return np.shape(self.attr("value"))
-        return None
-
-    def output_dtype(self, index: int) -> tf.DType | None:
-        if index < len(self.specs):
-            return self.specs[index][0]
-        return self.attr("dtype") if self.op in ("Const", "Placeholder") else None
-
-    def output_constant(self, index: int) -> np.ndarray | None:
-        node = self
-        seen = set()
-        while node.op == "Identity" and node.inputs and node not in seen:
-            seen.add(node)
-            node = node.inputs[0].node
-        return node.attr("value") if node.op == "Const" else None
-
-    def set_input(self, slot: int, value: Value) -> None:
-        use = Use(self, slot)
-        del self.inputs[slot].uses[use]
-        self.inputs[slot] = value
-        value.uses[use] = None
-
-    def set_inputs(self, values: Iterable[Value]) -> None:
-        values = list(values)
-        for slot, value in enumerate(self.inputs):
-            del value.uses[Use(self, slot)]
-        self.inputs = values
-        for slot, value in enumerate(values):
-            value.uses[Use(self, slot)] = None
-
-    def set_control_inputs(self, nodes: Iterable[Node]) -> None:
-        wanted = tuple(dict.fromkeys(node for node in nodes if node is not self))
-        for node in self.control_inputs:
-            del node.control_users[self]
-        self.control_inputs = wanted
-        for node in wanted:
-            node.control_users[self] = None
-
-    def _borrowed_attrs(self) -> Mapping[str, AttrValue]:
-        return self._proto.attr if self._proto is not None else {}
-
-    def _stored_attr(self, name: str) -> AttrValue | np.ndarray | None:
-        if name in self._changed_attrs:
-            return self._changed_attrs[name]
-        return self._borrowed_attrs().get(name)
-
-    @property
-    def attr_names(self) -> list[str]:
-        """The names of the attributes that are set, sorted."""
-        names = {*self._borrowed_attrs(), *self._changed_attrs}
-        return sorted(name for name in names if self._stored_attr(name) is not None)
-
-    def raw_attr(self, name: str) -> AttrValue | None:
-        """Returns an attribute's proto if it is set. Never change it."""
-        stored = self._stored_attr(name)
-        return attributes.encode(stored) if isinstance(stored, np.ndarray) else stored
-
-    def attr(self, name: str, default: Any = _REQUIRED) -> Any:
-        """Returns an attribute as a Python value, or else the op's default, or else `default`."""
-        stored = self._stored_attr(name)
-        if stored is None:
-            stored = attributes.default_attrs(self.op).get(name)
-        if stored is not None:
-            return stored if isinstance(stored, np.ndarray) else attributes.decode(stored)
-        if default is _REQUIRED:
-            raise GraphError(f"Node {self.name!r} ({self.op}) lacks its attribute {name!r}.")
-        return default
-
-    def set_attr(self, name: str, value: Any) -> None:
-        is_array = isinstance(value, np.ndarray)
-        self._changed_attrs[name] = value if is_array else attributes.encode(value)
-
-    def remove_attr(self, name: str) -> None:
-        self._changed_attrs[name] = None
-
-    def become(self, op: str, inputs: Iterable[Value] = (), /, **attrs: Any) -> None:
-        """Makes this another operation. Its name, device, readers and control edges stay."""
-        self.op, self._proto, self._changed_attrs = op, None, {}
-        self.set_inputs(inputs)
-        for key, value in attrs.items():
-            self.set_attr(key, value)
-
-    def become_constant(self, array: np.ndarray) -> None:
-        self.become("Const", dtype=attributes.dtype_of(array), value=array)
-        self.specs = ()
-
-    def add_control_inputs(self, nodes: Iterable[Node]) -> None:
-        new = [n for n in dict.fromkeys(nodes) if n is not self and self not in n.control_users]
-        self.control_inputs += tuple(new)
-        for node in new:
-            node.control_users[self] = None
-
-    @property
-    def is_used(self) -> bool:
-        """Says whether a data edge, a control edge or a graph output leaves this node."""
-        return bool(self.control_users) or any(value.uses for value in self._outputs.values())
-
-    def write(self, proto: NodeDef) -> None:
-        """Fills an empty NodeDef."""
-        changed = self._changed_attrs
-        if self._proto is not None and "value" not in changed:
-            proto.CopyFrom(self._proto)
-            del proto.input[:]
-        else:  # Do not copy a weight only to overwrite it.
-            for name, attr in self._borrowed_attrs().items():
-                if name not in changed:
-                    proto.attr[name].CopyFrom(attr)
-        for name, stored in changed.items():
-            if isinstance(stored, np.ndarray):
-                attributes.write_tensor(stored, proto.attr[name].tensor)
-            elif stored is not None:
-                proto.attr[name].CopyFrom(stored)
-            elif name in proto.attr:
-                del proto.attr[name]
-        proto.name, proto.op, proto.device = self.name, self.op, self.device
-        proto.input.extend([v.name if v.index else v.node.name for v in self.inputs])
-        proto.input.extend([f"^{node.name}" for node in self.control_inputs])
-
-    def __repr__(self) -> str:
-        return f"<{self.op} {self.name}>"
-
-
 class Graph:
     """A set of nodes. Its outputs are the inputs of `sink`, so they count as uses."""
 
@@ -271,7 +36,10 @@ class Graph:
         self.sink = Node("<outputs>", "<outputs>")
         self.library = GraphDef().library
         self.versions = GraphDef().versions
+        # While this is a list, `add` records each new node in it.
+        self.added: list[Node] | None = None
         self._name_counts: dict[str, int] = {}
+        self._former_names: dict[str, Node] = {}
         if graph_def is not None:
             self.library.CopyFrom(graph_def.library)
             self.versions.CopyFrom(graph_def.versions)
@@ -285,8 +53,8 @@ class Graph:
                 raise GraphError(f"The graph has two nodes named {node.name!r}; rename one.")
         for node, proto in loaded:
             data, control = [], []
-            for text in proto.input:
-                name, port = parse_input(text)
+            for text in proto.input[:]:
+                name, port = (text, 0) if text in self.nodes else parse_input(text)
                 if name not in self.nodes:
                     raise GraphError(f"Node {node.name!r} reads {text!r}, which the graph lacks.")
                 if port == CONTROL:
@@ -335,6 +103,8 @@ class Graph:
         """Adds a node under `name`, or under a numbered form of it if that is taken."""
         node = Node(self.unique_name(name), op)
         self.nodes[node.name] = node
+        if self.added is not None:
+            self.added.append(node)
         node.set_inputs(inputs)
         for key, value in attrs.items():
             node.set_attr(key, value)
@@ -355,35 +125,55 @@ class Graph:
         if self.nodes.get(name, node) is not node:
             raise GraphError(f"Cannot rename {node.name!r} to {name!r}: that name is taken.")
         del self.nodes[node.name]
+        self._former_names.setdefault(node.name, node)
         node.name = name
         self.nodes[name] = node
+
+    def rename_all(self, names: Mapping[Node, str]) -> None:
+        """Renames many nodes at once, so they may trade names. Their order stays."""
+        renamed = {names.get(node, node.name): node for node in self.nodes.values()}
+        if len(renamed) < len(self.nodes):
+            raise GraphError("Cannot rename the nodes: two would have the same name.")
+        for node, name in names.items():
+            self._former_names.setdefault(node.name, node)
+            node.name = name
+        self.nodes = renamed
 
     def remove(self, nodes: Iterable[Node]) -> None:
         """Removes nodes, and control edges from them. No other node may read their values."""
         doomed = dict.fromkeys(nodes)
         for node in doomed:
-            for reader in node.consumers:
-                if reader not in doomed:
-                    raise GraphError(f"Cannot remove {node.name!r}: {reader.name!r} reads it.")
-        waiting = {user: None for node in doomed for user in node.control_users}
-        for user in waiting:
-            user.set_control_inputs(n for n in user.control_inputs if n not in doomed)
+            for value in node._outputs.values():
+                for reader, _ in value.uses:
+                    if reader not in doomed:
+                        raise GraphError(f"Cannot remove {node.name!r}: {reader.name!r} reads it.")
         for node in doomed:
-            node.set_inputs(())
+            self._unlink(node)
+
+    def _unlink(self, node: Node) -> None:
+        if node.control_users:
+            node.hand_over_control_users(())
+        if node._control_inputs:
             node.set_control_inputs(())
-            del self.nodes[node.name]
+        node.set_inputs(())
+        del self.nodes[node.name]
 
     def discard(self, nodes: Iterable[Node]) -> None:
         """Removes those nodes that nothing uses, then their producers likewise.
 
-        Placeholders, and ops that have state or are not registered, stay.
+        Placeholders, and ops that have state or are not registered, stay. Waiting for a constant
+        is no use of it: the waiting passes to what the constant waits for.
         """
         stack = list(nodes)
         while stack:
             node = stack.pop()
-            if node in self and not node.is_used and attributes.is_stateless(node.op):
-                stack += node.producers
-                self.remove([node])
+            if node.is_read or node not in self or not attributes.is_stateless(node.op):
+                continue
+            if not node.control_users or node.constant_source():
+                producers = node.producers
+                node.hand_over_control_users(producers)
+                self._unlink(node)
+                stack += producers
 
     def prune(self, keep: Iterable[Node] = ()) -> None:
         """Removes every node that neither an output nor a node in `keep` needs."""
@@ -402,8 +192,36 @@ class Graph:
         if self.versions.ByteSize():
             graph_def.versions.CopyFrom(self.versions)
         for node in self.nodes.values() if nodes is None else nodes:
-            node.write(graph_def.node.add())
+            proto = graph_def.node.add()
+            node.write(proto)
+            if node.has_attr("_class"):
+                self._update_colocation(proto)
         return graph_def
+
+    def _update_colocation(self, proto: NodeDef) -> None:
+        """Follows renames and removals: TensorFlow refuses colocation with a missing node."""
+        groups = []
+        for group in attributes.decode(proto.attr["_class"]):
+            name = group.removeprefix("loc:@")
+            renamed = self._former_names.get(name)
+            if renamed is not None and renamed in self:
+                groups.append(f"loc:@{renamed.name}")
+            elif name in self.nodes:
+                groups.append(group)
+        del proto.attr["_class"]
+        if groups:
+            proto.attr["_class"].CopyFrom(attributes.encode(groups))
+
+    def copy(self) -> Graph:
+        """Returns a graph that can be edited apart from this one. They share their weights."""
+        other = Graph(GraphDef(library=self.library, versions=self.versions))
+        twins = {node: other.add_copy(node, node.name, ()) for node in self.nodes.values()}
+        other._former_names = {k: twins[n] for k, n in self._former_names.items() if n in twins}
+        for node, twin in (*twins.items(), (self.sink, other.sink)):
+            twin.set_inputs(twins[value.node].output(value.index) for value in node.inputs)
+            twin.add_control_inputs(twins[control] for control in node._control_inputs)
+            twin.specs = node.specs
+        return other
 
 
 def reachable(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> dict[Node, None]:
@@ -424,8 +242,14 @@ def execution_order(nodes: Iterable[Node]) -> list[Node]:
     order: list[Node] = []
     path: dict[Node, Iterator[Node]] = {}
     for root in placed:
-        if not placed[root]:
-            path[root] = iter(root.producers)
+        if placed[root]:
+            continue
+        producers = root.producers
+        if all(map(placed.get, producers)):  # Most graphs are nearly in order already.
+            placed[root] = True
+            order.append(root)
+            continue
+        path[root] = iter(producers)
         while path:
             node = next(reversed(path))
             for producer in path[node]:

@@ -46,9 +46,11 @@ def infer(graph: Graph, nodes: Iterable[Node] | None = None) -> None:
         ]
 
 
-def infer_where_possible(graph: Graph) -> None:
-    """Infers the shapes of all nodes that no unregistered op leads to."""
+def infer_where_possible(graph: Graph, nodes: Iterable[Node] | None = None) -> None:
+    """Is `infer`, but skips the nodes that an unregistered op leads to."""
     functions = {function.signature.name for function in graph.library.function}
     unknown = {op for op in {n.op for n in graph} - functions if attributes.op_def(op) is None}
     blocked = reachable([n for n in graph if n.op in unknown], lambda node: node.consumers)
-    infer(graph, [node for node in graph if node not in blocked] if blocked else None)
+    if blocked:
+        nodes = [node for node in (graph if nodes is None else nodes) if node not in blocked]
+    infer(graph, nodes)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from graph_transforms import attributes
 from graph_transforms.attributes import AttrValue
 from graph_transforms.errors import GraphError
-from graph_transforms.graph import Node
+from graph_transforms.graph import Graph, Node, reachable
 
 SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
 MERGES = frozenset({"Merge", "RefMerge"})
@@ -59,6 +59,16 @@ def is_pure(node: Node) -> bool:
     if node.op in CONTROL_FLOW or not attributes.is_stateless(node.op):
         return False
     return not attributes.function_attrs(node.op)
+
+
+def has_loops(graph: Graph) -> bool:
+    return any(node.op in LOOP_OPS for node in graph.nodes.values())
+
+
+def guarded_nodes(graph: Graph) -> dict[Node, None]:
+    """Returns the nodes that Switch-style control flow leads to: each may run never, or often."""
+    starts = [node for node in graph if node.op in CONTROL_FLOW]
+    return reachable(starts, lambda node: [*node.consumers, *node.control_users])
 
 
 def _named_functions(op: str, attrs: Iterable[AttrValue | None]) -> Iterator[str]:

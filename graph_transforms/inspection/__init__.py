@@ -1,0 +1,1 @@
+"""Read-only descriptions of graphs: a summary, a comparison and a drawing."""
