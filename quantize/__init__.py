@@ -1,0 +1,29 @@
+"""Any TensorFlow model in, a full-integer `.tflite` out, and the file computes what you trained.
+
+Names are imported on first use, so that importing the package does not import TensorFlow.
+"""
+
+import importlib
+from typing import Any
+
+_EXPORTS = {
+    "data": ("read_images",),
+    "errors": ("DataError", "ExportError", "ModelError", "QuantizeError", "UnsupportedError"),
+    "input_to_ops": ("InputToOps",),
+    "litert.exporting": ("ExportReport", "export"),
+    "preparation": ("prepare",),
+    "settings": ("Rule", "load_recipe", "save_recipe"),
+    "simulation.model": ("QuantizedModel",),
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

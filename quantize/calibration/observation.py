@@ -1,0 +1,115 @@
+"""Finds the extremes that each tensor reaches in float."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from quantize import progress
+from quantize.data import Samples
+from quantize.errors import DataError, UnsupportedError
+from quantize.kernels.expressions import Expr
+from quantize.kernels.steps import Tensor
+from quantize.planning import sensitive
+from quantize.planning.plan import Plan
+from quantize.simulation.runner import Runner, batches
+
+Extremes = dict[str, tuple[float, float]]
+
+# A sample this many times larger than nine tenths of the others would cost them 3 bits.
+OUTLIER = 8
+MASKED = -5e3  # Before a softmax, values below this are a mask's. The mildest in use is -1e4.
+MASK_MARGIN = 10.0  # Masked logits land this far below the others: e^-10 rounds to nothing.
+
+
+def without_outliers(samples: Samples) -> Samples:
+    """Drops the few samples that are far larger than the rest, and would set every range."""
+    keep = np.ones(len(samples), bool)
+    for x in samples.inputs:
+        if x.dtype.kind == "f" and x.size:
+            rows = x.reshape(len(x), -1)
+            peaks = np.maximum(rows.max(1), -rows.min(1))
+            usual = np.quantile(peaks, 0.9, method="lower")
+            is_outlier = peaks > OUTLIER * usual
+            # Silence with rare events is a distribution of its own, not a fault in the data.
+            if usual > 0 and is_outlier.sum() <= max(1, len(x) // 50):
+                keep &= ~is_outlier
+    if keep.all() or len(samples) < 4:
+        return samples
+    labels = (
+        None if samples.labels is None else tf.nest.map_structure(lambda y: y[keep], samples.labels)
+    )
+    return Samples(tuple(x[keep] for x in samples.inputs), labels)
+
+
+def observe(runner: Runner, samples: Samples) -> Extremes:
+    """Returns the least and greatest value of each real tensor, by name."""
+    steps = runner.cover.steps
+    logits = sensitive.before_softmax(sensitive.Flow(runner.cover))
+    extremes: Extremes = {}
+    masked: set[Tensor] = set()
+
+    def record(tensor: Tensor, value: tf.Tensor) -> None:
+        if not tensor.is_real or not (array := np.asarray(memoryview(value))).size:
+            return
+        low, high = float(array.min()), float(array.max())
+        if tensor in logits and low < MASKED and high < -MASKED / 5:
+            masked.add(tensor)
+            low, high = float(array.min(initial=0, where=array >= MASKED)), max(high, 0.0)
+        if not math.isfinite(high - low):
+            if math.isnan(low):
+                raise DataError(
+                    f"The float model gives NaN at {tensor.name!r} on the samples. Check that "
+                    "they are scaled as in training, and that training did not diverge."
+                )
+            finite = array[np.isfinite(array)]
+            low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
+        least, most = extremes.get(tensor.name, (0.0, 0.0))
+        extremes[tensor.name] = min(low, least), max(high, most)
+
+    with progress.bar("Calibrating", len(samples)) as advance:
+        for batch in batches(runner.program, samples):
+            runner.run(batch, record)
+            advance(len(batch[0]) if runner.program.batch_size != 0 else 1)
+    seen = dict(extremes)
+    for tensor in masked:
+        (low, high), (least, most) = seen[tensor.name], seen[logits[tensor].name]
+        # A mask that is added must bring even the highest logit down.
+        depth = MASK_MARGIN + (0 if _is_logits(tensor, logits, seen) else most - least)
+        extremes[tensor.name] = low - depth, high
+
+    simulator = runner.simulator(next(batches(runner.program, samples)))
+    for step in steps:
+        (y, *_), table = step.outputs, step.inputs[0]
+        if step.kernel.startswith("GATHER") and isinstance(table, Expr):
+            record(y, simulator.evaluate(table))  # The samples need not use every row.
+        if step.kernel == "FROM_INTEGER" and max(map(abs, extremes[y.name])) >= 32767:
+            raise UnsupportedError(
+                f"The integers that {step.layer!r} casts to float reach 32,767, the most that 16 "
+                "bits hold. Scale them outside the model, and cut it there with `inputs`."
+            )
+    return extremes
+
+
+def _is_logits(tensor: Tensor, logits: Mapping[Tensor, Tensor], seen: Extremes) -> bool:
+    return seen[tensor.name] == seen[logits[tensor].name]
+
+
+def spans(extremes: Extremes) -> dict[str, float]:
+    return {name: high - low for name, (low, high) in extremes.items()}
+
+
+def bounds_of(plan: Plan, extremes: Extremes) -> np.ndarray:
+    """Returns the [ranges, 2] bounds that hold each range's tensors."""
+    extremes = dict(extremes)
+    for step in plan.steps:
+        if step.kernel == "QUANTIZE":
+            extremes[step.outputs[0].name] = extremes.get(step.tensors[0].name, (0.0, 0.0))
+    bounds = np.zeros((len(plan.ranges), 2), np.float32)
+    for name, number in plan.range_numbers.items():
+        low, high = extremes.get(name, (0.0, 0.0))
+        bounds[number] = min(bounds[number, 0], low), max(bounds[number, 1], high)
+    return bounds

@@ -1,0 +1,34 @@
+"""The kernel table, and the rules that cover TensorFlow ops with its rows."""
+
+import functools
+
+from graph_transforms.graph import Node
+from quantize.kernels import (  # noqa: F401 (each adds its rows)
+    activations,
+    arithmetic,
+    convolution,
+    einsum,
+    functions,
+    layout,
+    linear,
+    logic,
+    reduction,
+    resampling,
+)
+from quantize.kernels.builder import LOWERINGS, Builder
+from quantize.kernels.steps import Tensor
+from quantize.kernels.table import KERNELS, Kernel, RangeRule
+
+
+def _one_to_one(kernel: Kernel, node: Node, b: Builder) -> Tensor:
+    if kernel.rule is not RangeRule.FOLLOWS:
+        return b.like(node, kernel.name, *b.operands(node.inputs))
+    parameters = [b.index(value, "shape or position") for value in node.inputs[1:]]
+    return b.like(node, kernel.name, b.tensor(node.inputs[0]), *parameters)
+
+
+LOWERINGS.update(
+    (kernel.covers, functools.partial(_one_to_one, kernel))
+    for kernel in KERNELS.values()
+    if kernel.covers
+)

@@ -1,0 +1,236 @@
+"""What a lowering rule works with: it reads a node and emits the steps that compute it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from graph_transforms.attributes import Shape
+from graph_transforms.graph import Node, Value
+from quantize.kernels.expressions import Expr, call, literal, named, vector
+from quantize.kernels.steps import Operand, Step, Tensor
+from quantize.kernels.table import KERNELS
+
+Size = int | Expr
+
+
+class Declined(Exception):
+    """A rule cannot make its node integer. The message says why."""
+
+
+class Region(Protocol):
+    """What rules may ask about the part of the graph that is being planned."""
+
+    def is_static(self, value: Value) -> bool:
+        """Says whether a value is fixed once the weights and the input shapes are."""
+
+    def is_parameter(self, value: Value) -> bool:
+        """Says whether a value is fixed by the weights alone."""
+
+    def readers(self, value: Value) -> list[Node]:
+        """Returns the nodes that need a value's contents; the graph's sink for an output."""
+
+    def free_reader(self, value: Value) -> Node | None:
+        """Returns a value's only reader, if a rule may absorb that node."""
+
+    def position(self, node: Node) -> int:
+        """Returns a node's place in execution order."""
+
+
+Lowering = Callable[[Node, "Builder"], Tensor | Sequence[Tensor]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """Several nodes that are lowered as one, at their root."""
+
+    nodes: Sequence[Node]
+    lower: Lowering
+
+
+Recogniser = Callable[[Node, "Builder"], Claim | None]
+LOWERINGS: dict[str, Lowering] = {}
+RECOGNISERS: dict[str, list[Recogniser]] = collections.defaultdict(list)
+
+
+def lowers(ops: str) -> Callable[[Lowering], Lowering]:
+    """Registers the rule for TensorFlow op types, given as "A|B"."""
+
+    def register(rule: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(ops.split("|"), rule))
+        return rule
+
+    return register
+
+
+def recognises(ops: str) -> Callable[[Recogniser], Recogniser]:
+    """Registers a search for a pattern of several nodes whose last has one of these types."""
+
+    def register(recogniser: Recogniser) -> Recogniser:
+        for op in ops.split("|"):
+            RECOGNISERS[op].append(recogniser)
+        return recogniser
+
+    return register
+
+
+def shape_of(value: Value) -> Shape:
+    if value.shape is None:
+        raise Declined(f"the rank of {value.name!r} is unknown; give the input's shape")
+    return value.shape
+
+
+def constant(value: Value, what: str) -> np.ndarray:
+    if (array := value.constant) is None:
+        raise Declined(f"its {what} is not a constant")
+    return array
+
+
+def known(*sizes: int | None) -> list[int]:
+    if None in sizes:
+        raise Declined("it needs sizes that the model leaves open; give the input's shape")
+    return [size for size in sizes if size is not None]
+
+
+def tensor_of(value: Value) -> Tensor:
+    assert value.dtype is not None
+    return Tensor(value.name, shape_of(value), value.dtype.name)
+
+
+def product(sizes: Sequence[Size]) -> Size:
+    fixed = math.prod(size for size in sizes if isinstance(size, int))
+    return math.prod((size for size in sizes if isinstance(size, Expr)), start=fixed)
+
+
+class Builder:
+    """Collects the steps for one layer: a node, and any later ones that its rule absorbs."""
+
+    def __init__(self, region: Region, node: Node, target: str, bits: int) -> None:
+        self.region = region
+        self.target = target
+        self.bits = bits
+        self.nodes = [node]
+        self.last = node  # The node whose outputs the rule returns.
+        self.steps: list[Step] = []
+        self.stand_ins: dict[Value, Tensor] = {}
+
+    def has(self, kernel: str) -> bool:
+        """Says whether the target has a kernel at this layer's width."""
+        return self.bits in KERNELS[kernel].widths(self.target)
+
+    def operand(self, value: Value) -> Operand:
+        return named(value.name) if self.region.is_static(value) else self.tensor(value)
+
+    def operands(self, values: Sequence[Value]) -> list[Operand]:
+        return [self.operand(value) for value in values]
+
+    def tensor(self, value: Value) -> Tensor:
+        if self.region.is_static(value):
+            raise Declined(f"its data {value.name!r} is constant, but another operand is not")
+        tensor = self.stand_ins.get(value) or tensor_of(value)
+        if tensor.dtype not in ("float32", "int32", "int64", "uint8", "bool"):
+            raise Declined(f"it works on {tensor.dtype}")
+        return tensor
+
+    def static(self, value: Value, what: str) -> Expr:
+        if not self.region.is_static(value):
+            raise Declined(f"its {what} depends on the input's values")
+        return named(value.name)
+
+    def index(self, value: Value, what: str) -> Expr:
+        """Returns a shape, an axis or the like as int32."""
+        if (array := value.constant) is not None and array.size <= 64:
+            return literal(np.clip(array, -(2**31), 2**31 - 1), "int32")
+        return call("int32", self.static(value, what))
+
+    def sizes(self, x: Tensor) -> list[Size]:
+        """Returns a tensor's sizes, with expressions for those that may vary."""
+        whole = call("shape", named(x.name))
+        return [call("gather", whole, i) if n is None else n for i, n in enumerate(x.shape)]
+
+    def emit(
+        self,
+        kernel: str,
+        *inputs: Operand,
+        shape: Shape | None = None,
+        dtype: str | None = None,
+        activation: str | None = None,
+        **attrs: Any,
+    ) -> Tensor:
+        """Adds a step. Its output is like its first tensor unless `shape` or `dtype` is given."""
+        like = next(operand for operand in inputs if isinstance(operand, Tensor))
+        shapes = [like.shape if shape is None else shape]
+        return self.emit_many(kernel, inputs, shapes, dtype or like.dtype, activation, **attrs)[0]
+
+    def emit_many(
+        self,
+        kernel: str,
+        inputs: Sequence[Operand],
+        shapes: Sequence[Shape],
+        dtype: str | Sequence[str],
+        activation: str | None = None,
+        **attrs: Any,
+    ) -> list[Tensor]:
+        stem = f"{self.nodes[0].name}#{len(self.steps)}"
+        names = [stem] if len(shapes) == 1 else [f"{stem}.{i}" for i in range(len(shapes))]
+        dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
+        outputs = list(map(Tensor, names, map(tuple, shapes), dtypes))
+        step = Step(kernel, tuple(inputs), tuple(outputs), attrs, activation, bits=self.bits)
+        row = KERNELS[kernel]
+        if not row.widths(self.target):
+            raise Declined(f"{self.target} has no integer {kernel}")
+        if row.objection and (reason := row.objection(step, self.target)):
+            raise Declined(f"on {self.target}, {reason}")
+        self.steps.append(step)
+        return outputs
+
+    def like(self, node: Node, kernel: str, *inputs: Operand, **attrs: Any) -> Tensor:
+        """Adds a step whose output has the shape and type of a node's."""
+        output = tensor_of(node.output())
+        return self.emit(kernel, *inputs, shape=output.shape, dtype=output.dtype, **attrs)
+
+    def reshape(self, x: Tensor, sizes: Sequence[Size]) -> Tensor:
+        shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in sizes)
+        if shape.count(None) <= 1:
+            if shape == x.shape:
+                return x
+            sizes = [-1 if size is None else size for size in shape]
+        return self.emit("RESHAPE", x, vector(sizes), shape=shape)
+
+    def transpose(self, x: Tensor, permutation: Sequence[int]) -> Tensor:
+        if list(permutation) == list(range(x.rank)):
+            return x
+        shape = tuple(x.shape[axis] for axis in permutation)
+        return self.emit("TRANSPOSE", x, vector(permutation), shape=shape)
+
+    def move_axis(self, x: Tensor, source: int, destination: int) -> Tensor:
+        axes = list(range(x.rank))
+        axes.insert(destination % x.rank, axes.pop(source))
+        return self.transpose(x, axes)
+
+    def absorb(self, *nodes: Node) -> None:
+        """Takes later nodes into this layer, whose result is then the last one's."""
+        self.nodes += nodes
+        self.last = nodes[-1] if nodes else self.last
+
+    def activation_after(self, value: Value) -> tuple[str | None, list[Node]]:
+        """Returns the activation that can be fused after a value, and the nodes that it takes."""
+        nodes = []
+        while node := self.region.free_reader(value):
+            nodes.append(node)
+            if node.op in ("Relu", "Relu6") and node.output().dtype == "float32":
+                return node.op.upper(), nodes
+            if node.op != "Identity":
+                break
+            value = node.output()
+        return None, []
+
+    def fuse_activation(self) -> str | None:
+        activation, nodes = self.activation_after(self.last.output())
+        self.absorb(*nodes)
+        return activation

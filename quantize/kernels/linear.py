@@ -1,0 +1,229 @@
+"""What all kernels with weights share: folding the scale, shift and activation that follow."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from graph_transforms import affine
+from graph_transforms.graph import Node, Value
+from quantize.kernels.builder import LOWERINGS, Builder, Declined, known, lowers, shape_of
+from quantize.kernels.expressions import Expr, call, named
+from quantize.kernels.steps import Operand, Tensor
+from quantize.kernels.table import BOTH, ONLY_8, Weights, row
+
+# XNNPACK refuses a larger rescale, and the other kernels flush a smaller one to zero.
+RESCALE = {"combines": "product", "ratios": (2.0**-31, 256.0)}
+
+
+@dataclasses.dataclass
+class Epilogue:
+    """The nodes after a linear op that its kernel can take over."""
+
+    links: list[affine.Link] = dataclasses.field(default_factory=list)
+    moves: list[Node] = dataclasses.field(default_factory=list)  # Reshapes among the links.
+    activation: str | None = None
+
+    def fold(self, weights: Expr | None, channels: int) -> tuple[Expr, Expr]:
+        """Returns the weights and the bias with the links folded in. No weights count as ones."""
+        scale, shift = affine.fold(self.links, _flat)
+        if weights is None:
+            weights = call("broadcast", 1.0 if scale is None else scale, [1, 1, 1, channels])
+        elif scale is not None:
+            weights = weights * scale
+        return weights, call("broadcast", 0.0 if shift is None else shift, [channels])
+
+    def finish(self, b: Builder, y: Tensor) -> Tensor:
+        """Repeats the reshapes that the fold went past."""
+        for node in self.moves:
+            b.stand_ins[node.inputs[0]] = y
+            result = LOWERINGS[node.op](node, b)
+            assert isinstance(result, Tensor)
+            y = result
+        return y
+
+
+def _flat(value: Value) -> Expr:
+    is_flat = value.shape is not None and len(value.shape) <= 1
+    return named(value.name) if is_flat else call("reshape", named(value.name), [-1])
+
+
+def absorb_epilogue(b: Builder, axis: int, trailing: Sequence[int] = ()) -> Epilogue:
+    """Absorbs what follows the builder's last node, whose channels lie on `axis`.
+
+    `trailing` gives the sizes of the last axes where several of them make up the channels.
+    """
+    epilogue = Epilogue()
+    value = b.last.output()
+    passed: list[Node] = []  # Absorbed only if something that folds comes after them.
+
+    def take(*nodes: Node) -> None:
+        epilogue.moves += [node for node in passed if node.op != "Identity"]
+        b.absorb(*passed, *nodes)
+        passed.clear()
+
+    # Training may put dropout at an Identity. It moves past the fold, so the shape must stay.
+    may_move = len(trailing) < 2
+    while node := b.region.free_reader(value):
+        if node.op == "Identity":
+            passed.append(node)
+            may_move = False
+        elif link := _link(b, node, value, axis, trailing):
+            epilogue.links.append(link)
+            take(node)
+        elif may_move and (moved := _moved_axis(b, node, value, axis)) is not None:
+            passed.append(node)
+            axis = moved
+        else:
+            epilogue.activation, nodes = b.activation_after(value)
+            if nodes:
+                take(*nodes)
+            break
+        value = node.output()
+    return epilogue
+
+
+def _link(
+    b: Builder, node: Node, x: Value, axis: int, trailing: Sequence[int]
+) -> affine.Link | None:
+    shape = shape_of(x)
+    if len(trailing) < 2:
+        channels = affine.Channels(len(shape), axis, shape[axis] or 1)
+        return affine.link_at(node, x, channels, b.region.is_parameter)
+    if node.op in ("Add", "AddV2") and node.inputs[0] is x:
+        bias = node.inputs[1]
+        fits = bias.shape is not None and list(bias.shape[-len(trailing) :]) == list(trailing)
+        if fits and set(shape_of(bias)[: -len(trailing)]) <= {1} and b.region.is_parameter(bias):
+            return affine.Link(node, "add", (bias,))
+    if node.op in ("BiasAdd", *affine.FUSED_BATCH_NORMS):
+        return None
+    return affine.link_at(node, x, affine.Channels(len(shape), -1, 1), b.region.is_parameter)
+
+
+def _moved_axis(b: Builder, node: Node, x: Value, axis: int) -> int | None:
+    """Returns where a reshape or a transpose leaves the channels, if it leaves them whole."""
+    if node.inputs[0] is not x or not all(map(b.region.is_static, node.inputs[1:])):
+        return None
+    before, after = shape_of(x), node.output().shape
+    if node.op == "Transpose" and (permutation := node.inputs[1].constant) is not None:
+        return list(permutation % len(before)).index(axis % len(before)) - len(before)
+    if node.op in ("Reshape", "Squeeze", "ExpandDims") and after and None not in before[axis:]:
+        inner = math.prod(known(*before[axis:][1:]))
+        for moved in range(-1, -len(after) - 1, -1):
+            if None in after[moved:]:
+                break
+            if after[moved] == before[axis] and math.prod(known(*after[moved:][1:])) == inner:
+                return moved
+    return None
+
+
+def _fully_connected(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor, **_: Any) -> tf.Tensor:
+    return tf.matmul(x, weights) + bias
+
+
+row(
+    "FULLY_CONNECTED",
+    _fully_connected,
+    (4, 7),
+    options="FullyConnected",
+    weights=Weights((1, 0), {"litert": BOTH, "tflite-micro": ONLY_8}),
+    fuses=True,
+    version=lambda op: (10, 13)[op.is_wide] if op.is_packed else 5 * op.attrs["keep_num_dims"],
+    **RESCALE,
+)
+
+
+def dense(b: Builder, x: Tensor, weights: Expr, units: int, epilogue: Epilogue) -> Tensor:
+    """Emits a product with [inputs, units] weights over the last axis."""
+    return b.emit(
+        "FULLY_CONNECTED",
+        x,
+        *epilogue.fold(weights, units),
+        shape=(*x.shape[:-1], units),
+        activation=epilogue.activation,
+        keep_num_dims=x.rank != 2,
+    )
+
+
+row(
+    "BATCH_MATMUL",
+    lambda x, y, adj_x, adj_y: tf.matmul(x, y, transpose_a=adj_x, transpose_b=adj_y),
+    (2, 3),
+    options="BatchMatMul",
+    ethos=ONLY_8,
+    **RESCALE,
+)
+
+
+def batch_matmul(
+    b: Builder, x: Operand, y: Operand, shape: Any, adj_x: bool = False, adj_y: bool = False
+) -> Tensor:
+    if len(shape) > 5:
+        raise Declined("LiteRT multiplies tensors of at most 5 axes")
+    return b.emit("BATCH_MATMUL", x, y, shape=shape, adj_x=adj_x, adj_y=adj_y)
+
+
+@lowers("MatMul|BatchMatMul|BatchMatMulV2|BatchMatMulV3")
+def _matmul(node: Node, b: Builder) -> Tensor:
+    names = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+    adj_x, adj_y = map(node.attr, names)
+    left, right = node.inputs
+    if not b.tensor(node.output()).is_real:
+        raise Declined("it multiplies integers")
+    # W @ x is the transpose of x' @ W'.
+    is_swapped = b.region.is_parameter(left) and len(shape_of(left)) == 2
+    if is_swapped:
+        left, right, adj_x, adj_y = right, left, not adj_y, not adj_x
+    elif not b.region.is_parameter(right) or len(shape_of(right)) != 2:
+        return batch_matmul(b, *b.operands(node.inputs), shape_of(node.output()), adj_x, adj_y)
+    x = b.move_axis(b.tensor(left), -2, -1) if adj_x else b.tensor(left)
+    weights = call("transpose", named(right.name)) if adj_y else named(right.name)
+    (units,) = known(shape_of(right)[0 if adj_y else 1])
+    epilogue = absorb_epilogue(b, -2 if is_swapped else -1)
+    y = dense(b, x, weights, units, epilogue)
+    return epilogue.finish(b, b.move_axis(y, -2, -1) if is_swapped else y)
+
+
+def scale_and_shift(node: Node, b: Builder) -> Tensor | None:
+    """Lowers a chain that follows no linear op, such as a batch norm before its activation.
+
+    A 1x1 depthwise convolution does that in one pass, with a scale for each channel and a 32-bit
+    shift, where MUL and ADD would round both to 8 bits. Returns None if `node` starts no chain
+    with a scale that differs between channels, or with several links.
+    """
+    data = [value for value in node.inputs if not b.region.is_static(value)]
+    shape = data[0].shape
+    if len(data) != 1 or not shape or data[0].dtype != tf.float32:
+        return None
+    for axis in range(-1, -len(shape) - 1, -1):
+        channels = affine.Channels(len(shape), axis, shape[axis] or 1)
+        if shape[axis] and (
+            first := affine.link_at(node, data[0], channels, b.region.is_parameter)
+        ):
+            break
+    else:
+        return None
+    chain = affine.chain_after(node.output(), channels, b.region.is_parameter, b.region.free_reader)
+    links = [link for link in [first, *chain] if link.kind != "same"]
+    scales = [v for link in links if link.kind in ("mul", "div", "norm") for v in link.operands]
+    if len(links) < 2 and first.kind != "norm" and all(set(shape_of(v)) <= {1} for v in scales):
+        return None
+    x = b.move_axis(b.tensor(data[0]), axis, -1)
+    sizes = b.sizes(x)
+    epilogue = absorb_epilogue(b, axis)
+    epilogue.links.insert(0, first)
+    image = x if x.rank == 4 else b.reshape(x, [1, -1, 1, channels.count])
+    y = b.emit(
+        "DEPTHWISE_CONV_2D",
+        image,
+        *epilogue.fold(None, channels.count),
+        activation=epilogue.activation,
+        padding="VALID",
+        depth_multiplier=1,
+        **dict.fromkeys(["stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"], 1),
+    )
+    return epilogue.finish(b, b.move_axis(y if x.rank == 4 else b.reshape(y, sizes), -1, axis))

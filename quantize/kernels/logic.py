@@ -1,0 +1,93 @@
+"""Kernels for masks and indices: comparisons, selection and casts."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from graph_transforms.graph import Node
+from quantize.kernels import layout
+from quantize.kernels.builder import Builder, Declined, constant, lowers, shape_of
+from quantize.kernels.expressions import call, literal
+from quantize.kernels.steps import Operand, Step, Tensor
+from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
+
+# The kernels compare exactly only where both sides have one scale.
+_COMPARES = {"rule": RangeRule.SHARED, "litert": ONLY_8, "micro": ONLY_8, "ethos": NEVER}
+row("GREATER", tf.greater, (2, 2), covers="Greater", **_COMPARES)
+row("GREATER_EQUAL", tf.greater_equal, (2, 2), covers="GreaterEqual", **_COMPARES)
+row("LESS", tf.less, (2, 2), covers="Less", **_COMPARES)
+row("LESS_EQUAL", tf.less_equal, (2, 2), covers="LessEqual", **_COMPARES)
+row("EQUAL", tf.equal, (2, 2), covers="Equal", **_COMPARES)
+row("NOT_EQUAL", tf.not_equal, (2, 2), covers="NotEqual", **_COMPARES)
+row("LOGICAL_AND", tf.logical_and, (1, 1), covers="LogicalAnd", ethos=NEVER)
+row("LOGICAL_OR", tf.logical_or, (1, 1), covers="LogicalOr", ethos=NEVER)
+row("LOGICAL_NOT", tf.logical_not, (1, 1), covers="LogicalNot", ethos=NEVER)
+row("SELECT_V2", tf.where, (1, 1), RangeRule.SHARED, ethos=NEVER)
+row(
+    "CAST",
+    lambda x, to: tf.cast(x, to),
+    (1, 1),
+    ethos=NEVER,
+    version=lambda op: 3 * op.reads("int8"),
+)
+
+
+@lowers("Select|SelectV2")
+def _select(node: Node, b: Builder) -> Tensor:
+    condition, *choices = b.operands(node.inputs)
+    rank = len(shape_of(node.output()))
+    if node.op == "Select" and len(shape_of(node.inputs[0])) == 1 < rank:
+        rows = [-1] + [1] * (rank - 1)
+        is_tensor = isinstance(condition, Tensor)
+        condition = b.reshape(condition, rows) if is_tensor else call("reshape", condition, rows)
+    if b.has("SELECT_V2") or isinstance(condition, Tensor):
+        return b.like(node, "SELECT_V2", condition, *choices)
+    # With a constant condition, products with ones and zeros select as well.
+    weights = call("float32", condition), 1.0 + -call("float32", condition)
+    parts: list[Operand] = [
+        b.like(node, "MUL", x, weight) if isinstance(x, Tensor) else x * weight
+        for x, weight in zip(choices, weights)
+    ]
+    return b.like(node, "ADD", *parts)
+
+
+def _integer_grid(step: Step) -> tuple[float, int]:
+    return (1.0, -128) if step.bits == 8 else (1.0, 0)
+
+
+# Whole numbers as real values with a scale of one: bytes at 8 bits, and all else at 16.
+row(
+    "FROM_INTEGER",
+    lambda x: tf.cast(x, tf.float32),
+    (1, 1),
+    RangeRule.FIXED,
+    fixed=_integer_grid,
+)
+
+
+@lowers("Cast")
+def _cast(node: Node, b: Builder) -> Tensor:
+    x, y = b.tensor(node.inputs[0]), b.tensor(node.output())
+    if x.dtype == y.dtype:
+        return x
+    if y.is_real:
+        if x.dtype == "bool":
+            return b.like(node, "SELECT_V2", x, literal(1.0), literal(0.0))
+        return b.like(node, "FROM_INTEGER", x)
+    if not x.is_real:
+        return b.like(node, "CAST", x, to=y.dtype)
+    if y.dtype == "bool":
+        return b.like(node, "NOT_EQUAL", x, literal(0.0))
+    raise Declined("it turns real values into indices, which rounding would change")
+
+
+@lowers("OneHot")
+def _one_hot(node: Node, b: Builder) -> Tensor:
+    indices, depth, on, off = node.inputs
+    x = b.tensor(indices)
+    classes = literal(range(constant(depth, "depth").item()), x.dtype)
+    shape = (*x.shape, depth.constant.item())
+    is_on = b.emit("EQUAL", layout.expand_dims(b, x, x.rank), classes, shape=shape, dtype="bool")
+    dtype = b.tensor(node.output()).dtype
+    y = b.emit("SELECT_V2", is_on, *b.operands([on, off]), dtype=dtype)
+    return b.move_axis(y, -1, node.attr("axis"))

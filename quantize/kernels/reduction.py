@@ -1,0 +1,317 @@
+"""Kernels that combine many values: pooling, means and sums, softmax and norms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from graph_transforms import affine
+from graph_transforms.graph import Node
+from quantize.kernels import layout, linear
+from quantize.kernels.builder import Builder, Declined, constant, known, lowers, product
+from quantize.kernels.convolution import spatial, stride_objection
+from quantize.kernels.expressions import call, literal, named, vector
+from quantize.kernels.steps import Step, Tensor
+from quantize.kernels.table import NEVER, ONLY_8, RangeRule, by_width, row
+
+FOLLOWS, FIXED = RangeRule.FOLLOWS, RangeRule.FIXED
+
+
+def _pool(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    def compute(x: tf.Tensor, **attrs: Any) -> tf.Tensor:
+        window = [attrs["filter_height"], attrs["filter_width"]]
+        return op(x, window, [attrs["stride_h"], attrs["stride_w"]], attrs["padding"])
+
+    return compute
+
+
+def _average_objection(step: Step, target: str) -> str | None:
+    window = max(step.attrs["filter_height"], step.attrs["filter_width"])
+    if target == "ethos-u" and step.attrs["padding"] == "SAME" and window > 8:
+        return "an average pool with SAME padding is at most 8 wide"
+    return stride_objection(step, target)
+
+
+row(
+    "MAX_POOL_2D",
+    _pool(tf.nn.max_pool2d),
+    (2, 3),
+    FOLLOWS,
+    options="Pool2D",
+    objection=stride_objection,
+)
+row(
+    "AVERAGE_POOL_2D",
+    _pool(tf.nn.avg_pool2d),
+    (2, 3),
+    FOLLOWS,
+    options="Pool2D",
+    rounds=True,
+    objection=_average_objection,
+)
+
+
+def _pool_2d(
+    b: Builder, node: Node, x: Tensor, window: Sequence[int], strides: Sequence[int]
+) -> Tensor:
+    padding, is_max = node.attr("padding"), node.op.startswith("Max")
+    if padding == "EXPLICIT":
+        raise Declined("LiteRT's pools have no explicit padding")
+    sizes = [
+        size and (size - (1 if padding == "SAME" else extent)) // stride + 1
+        for size, extent, stride in zip(x.shape[1:3], window, strides)
+    ]
+    if not is_max and sizes == [1, 1] and tuple(window) == x.shape[1:3]:
+        # Unlike a pool, a mean has a range of its own, and averages need a far smaller one.
+        return reduce(b, "MEAN", x, [1, 2], keep_dims=True)
+    # A stride is never taken along an axis with one result.
+    strides = [
+        1 if size == 1 and padding == "VALID" and extent == whole else stride
+        for size, stride, extent, whole in zip(sizes, strides, window, x.shape[1:3])
+    ]
+    if b.target == "ethos-u" and sizes == [1, 1] and tuple(window) == x.shape[1:3]:
+        padding = "VALID"
+    return b.emit(
+        "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D",
+        x,
+        shape=(x.shape[0], *sizes, x.shape[3]),
+        padding=padding,
+        filter_height=window[0],
+        filter_width=window[1],
+        stride_h=strides[0],
+        stride_w=strides[1],
+    )
+
+
+@lowers("MaxPool|AvgPool|MaxPool3D|AvgPool3D")
+def _lower_pool(node: Node, b: Builder) -> Tensor:
+    x = b.tensor(node.inputs[0])
+    axis = affine.channel_axis(node, x.rank)
+    window, strides = spatial(node, "ksize"), spatial(node, "strides")
+    if math.prod(node.attr("ksize")) != math.prod(window):
+        raise Declined("it pools over channels or samples")
+    x = b.move_axis(x, axis, -1)
+    if x.rank == 4:
+        return b.move_axis(_pool_2d(b, node, x, window, strides), -1, axis)
+    # Pool each frame, then across frames.
+    batch, frames, *image = b.sizes(x)
+    x = _pool_2d(b, node, b.reshape(x, [product([batch, frames]), *image]), window[1:], strides[1:])
+    image = b.sizes(x)[1:]
+    x = b.reshape(x, [batch, frames, product(image[:2]), image[2]])
+    x = _pool_2d(b, node, x, [window[0], 1], [strides[0], 1])
+    return b.move_axis(b.reshape(x, [*b.sizes(x)[:2], *image]), -1, axis)
+
+
+def _reducer(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    return lambda x, axes, keep_dims: op(x, axes, keepdims=keep_dims)
+
+
+_SUMS = {"options": "Reducer", "combines": "sum", "ratios": (2.0**-16, 256.0)}
+_PICKS = {"options": "Reducer", "micro": ONLY_8}
+_LOGIC = {"options": "Reducer", "ethos": NEVER}
+row("MEAN", _reducer(tf.reduce_mean), (2, 3), **_SUMS)
+row("SUM", _reducer(tf.reduce_sum), (2, 2), **_SUMS)
+row("REDUCE_MAX", _reducer(tf.reduce_max), (2, 3), FOLLOWS, **_PICKS)
+row("REDUCE_MIN", _reducer(tf.reduce_min), (2, 3), FOLLOWS, **_PICKS)
+row("REDUCE_ANY", _reducer(tf.reduce_any), (1, 1), micro=NEVER, **_LOGIC)
+row("REDUCE_ALL", _reducer(tf.reduce_all), (1, 1), **_LOGIC)
+
+
+def reduce(
+    b: Builder, kernel: str, x: Tensor, axes: Sequence[int], keep_dims: bool = False
+) -> Tensor:
+    if not axes:
+        return x
+    axes = sorted({axis % x.rank for axis in axes})
+    shape = tuple(
+        1 if i in axes else n for i, n in enumerate(x.shape) if keep_dims or i not in axes
+    )
+    is_deep = x.rank - 1 in axes and 1 not in x.shape[-3:] and x.rank > 3
+    if b.target == "ethos-u" and kernel == "MEAN" and is_deep:
+        # It averages over depth only where another axis has one element.
+        sizes = b.sizes(x)
+        kept = [i for i in range(x.rank) if i not in axes]
+        rows = [1, product([sizes[i] for i in kept]), product([sizes[i] for i in axes]), 1]
+        y = reduce(b, kernel, b.reshape(b.transpose(x, kept + axes), rows), [2], keep_dims=True)
+        return b.reshape(
+            y, [1 if i in axes else n for i, n in enumerate(sizes) if keep_dims or i in kept]
+        )
+    return b.emit(kernel, x, vector(axes), shape=shape, keep_dims=keep_dims)
+
+
+@lowers("Mean|Sum|Max|Min|Any|All|Prod")
+def _lower_reduce(node: Node, b: Builder) -> Tensor:
+    x, axes = b.tensor(node.inputs[0]), constant(node.inputs[1], "axis").ravel().tolist()
+    if node.op == "Prod":
+        return _product(b, x, sorted(axis % x.rank for axis in axes), node.attr("keep_dims"))
+    kernel = node.op.upper() if node.op in ("Mean", "Sum") else f"REDUCE_{node.op.upper()}"
+    return reduce(b, kernel, x, axes, node.attr("keep_dims"))
+
+
+def _product(b: Builder, x: Tensor, axes: Sequence[int], keep_dims: bool) -> Tensor:
+    """REDUCE_PROD rounds after each factor, and is many steps off; halving keeps the error low."""
+    for axis in axes:
+        (count,) = known(x.shape[axis])
+        while count > 1:
+            half = count // 2
+            parts = [layout.slice_axis(b, x, axis, range(i, i + half)) for i in (0, half)]
+            rest = [layout.slice_axis(b, x, axis, range(2 * half, count))] if count % 2 else []
+            x, count = layout.concatenate(b, [b.emit("MUL", *parts), *rest], axis), count - half
+    return x if keep_dims or not axes else layout.squeeze(b, x, axes)
+
+
+@lowers("Cumsum")
+def _cumsum(node: Node, b: Builder) -> Tensor:
+    """LiteRT's is not quantized, so this multiplies by a triangle of ones."""
+    x, axis = b.tensor(node.inputs[0]), constant(node.inputs[1], "axis").item()
+    if not x.is_real:
+        attrs = {name: node.attr(name) for name in ("exclusive", "reverse")}
+        return b.emit("CUMSUM", x, literal(axis), **attrs)
+    (count,) = known(x.shape[axis])
+    places = literal(range(count))
+    distance = call("reshape", places, [-1, 1]) - places
+    is_summed = call(
+        "Less" if node.attr("exclusive") else "LessEqual",
+        -distance if node.attr("reverse") else distance,
+        0,
+    )
+    y = linear.dense(
+        b, b.move_axis(x, axis, -1), call("float32", is_summed), count, linear.Epilogue()
+    )
+    return b.move_axis(y, -1, axis)
+
+
+row("CUMSUM", tf.cumsum, (1, 1), options="Cumsum", micro=NEVER, ethos=NEVER)
+
+
+def _arg(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    return lambda x, axis, output_type: op(x, axis, output_type=output_type)
+
+
+def _arg_objection(step: Step, target: str) -> str | None:
+    x = step.tensors[0]
+    fits = step.inputs[1] == literal(x.rank - 1) and (x.shape[-1] or 128) < 128
+    return None if fits or target != "ethos-u" else "argmax takes a last axis of up to 127"
+
+
+_ARGS = {"litert": ONLY_8, "micro": ONLY_8}
+row(
+    "ARG_MAX",
+    _arg(tf.argmax),
+    (2, 2),
+    options="ArgMax",
+    ethos=ONLY_8,
+    objection=_arg_objection,
+    **_ARGS,
+)
+row("ARG_MIN", _arg(tf.argmin), (2, 2), options="ArgMin", ethos=NEVER, **_ARGS)
+
+
+@lowers("ArgMax|ArgMin")
+def _lower_arg(node: Node, b: Builder) -> Tensor:
+    x = b.tensor(node.inputs[0])
+    axis = literal(constant(node.inputs[1], "axis").item() % x.rank)
+    kernel = "ARG_MAX" if node.op == "ArgMax" else "ARG_MIN"
+    # tflite-micro writes int32 only.
+    dtype = node.attr("output_type").name if b.target == "litert" else "int32"
+    shape = node.output().shape
+    return b.emit(kernel, x, axis, shape=shape, dtype=dtype, output_type=dtype)
+
+
+row(
+    "TOPK_V2",
+    lambda x, k: tuple(tf.math.top_k(x, k)),
+    (2, 3),
+    FOLLOWS,
+    micro=NEVER,
+    ethos=NEVER,
+)
+
+
+@lowers("TopKV2")
+def _top_k(node: Node, b: Builder) -> list[Tensor]:
+    x, shape = b.tensor(node.inputs[0]), node.output().shape or ()
+    inputs = [x, b.index(node.inputs[1], "count")]
+    return b.emit_many("TOPK_V2", inputs, [shape, shape], [x.dtype, "int32"])
+
+
+# Below this span the kernels' multiplier underflows, and they abort the process.
+_LOGITS = {"input_spans": (2.0**-8, math.inf)}
+row(
+    "SOFTMAX",
+    lambda x, beta: tf.nn.softmax(x),
+    (2, 3),
+    FIXED,
+    options="Softmax",
+    fixed=by_width((1 / 256, -128), (2.0**-15, 0)),
+    tolerance=(1, 48),
+    **_LOGITS,
+)
+row(
+    "LOG_SOFTMAX",
+    tf.nn.log_softmax,
+    (2, 2),
+    FIXED,
+    litert=ONLY_8,
+    micro=ONLY_8,
+    ethos=NEVER,
+    fixed=lambda step: (1 / 16, 127),
+    **_LOGITS,
+)
+
+
+@lowers("Softmax")
+def _softmax(node: Node, b: Builder) -> Tensor:
+    return b.emit("SOFTMAX", b.tensor(node.inputs[0]), beta=1.0)
+
+
+@lowers("LogSoftmax")
+def _log_softmax(node: Node, b: Builder) -> Tensor:
+    x = b.tensor(node.inputs[0])
+    if b.has("LOG_SOFTMAX") or not b.has("EXP"):
+        return b.emit("LOG_SOFTMAX", x)
+    x = b.emit("SUB", x, reduce(b, "REDUCE_MAX", x, [-1], keep_dims=True))
+    total = reduce(b, "SUM", b.emit("EXP", x), [-1], keep_dims=True)
+    return b.emit("SUB", x, b.emit("LOG", total))
+
+
+@lowers("|".join(sorted(affine.FUSED_BATCH_NORMS)))
+def _batch_norm(node: Node, b: Builder) -> Tensor:
+    if (y := linear.scale_and_shift(node, b)) is not None:
+        return y
+    x = b.tensor(node.inputs[0])
+    axis = affine.channel_axis(node, x.rank) % x.rank
+    if not node.attr("is_training") or x.shape[0] != 1:
+        raise Declined("it normalises over the batch; build the model for inference")
+    # Keras 2 writes a layer norm this way, with one "channel" for each row.
+    axes = [i for i in range(x.rank) if i != axis]
+    centred = b.emit("SUB", x, reduce(b, "MEAN", x, axes, keep_dims=True))
+    variance = reduce(b, "MEAN", b.emit("MUL", centred, centred), axes, keep_dims=True)
+    y = b.emit(
+        "MUL", centred, b.emit("RSQRT", b.emit("ADD", variance, literal(node.attr("epsilon"))))
+    )
+    for kernel, value, neutral in (("MUL", node.inputs[1], 1), ("ADD", node.inputs[2], 0)):
+        filled = value.node.inputs[1].constant if value.node.op == "Fill" else value.constant
+        if filled is None or (filled != neutral).any():
+            shape = [-1 if i == axis else 1 for i in range(x.rank)]
+            y = b.emit(kernel, y, call("reshape", b.static(value, "scale"), shape))
+    return y
+
+
+@lowers("LRN")
+def _local_response_norm(node: Node, b: Builder) -> Tensor:
+    x = b.tensor(node.inputs[0])
+    (count,) = known(x.shape[-1])
+    places = literal(range(count))
+    is_near = call(
+        "LessEqual",
+        call("Abs", call("reshape", places, [-1, 1]) - places),
+        node.attr("depth_radius"),
+    )
+    window = call("float32", is_near) * node.attr("alpha")
+    energy = linear.dense(b, b.emit("MUL", x, x), window, count, linear.Epilogue())
+    damping = (named("x") + node.attr("bias")) ** -node.attr("beta")
+    return b.emit("MUL", x, b.emit("LOOKUP", energy, function=damping))

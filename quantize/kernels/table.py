@@ -1,0 +1,107 @@
+"""The kernel table: one row for each integer op, with all that planning, simulation and export
+need to know about it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from quantize.kernels.steps import Step
+
+BOTH = (8, 16)
+ONLY_8 = (8,)
+NEVER = ()
+
+ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+    "RELU": tf.nn.relu,
+    "RELU6": tf.nn.relu6,
+    "RELU_N1_TO_1": lambda x: tf.clip_by_value(x, -1.0, 1.0),
+}
+
+
+class RangeRule(enum.Enum):
+    """Where the range of a kernel's output comes from."""
+
+    OWN = "own"
+    FOLLOWS = "follows the input"
+    SHARED = "shared by all operands"
+    FIXED = "fixed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """How the file stores weights that a step holds with their output channels last."""
+
+    permutation: tuple[int, ...]
+    # For each target, the activation widths at which it reads packed 4-bit weights correctly.
+    packed: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def channel_axis(self) -> int:
+        return self.permutation.index(len(self.permutation) - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str  # The builtin operator's.
+    compute: Callable[..., Any]  # In float, from the step's operands and attrs.
+    # Op versions for int8 and int16 operands; `version` may raise them for a use of the op.
+    versions: tuple[int, int]
+    rule: RangeRule = RangeRule.OWN
+    # TensorFlow ops that become this kernel with the same operands. Others get a `lowers` rule.
+    covers: str = ""
+    options: str | None = None  # The flatbuffer table, less "Options".
+    # The activation widths that each target has.
+    litert: tuple[int, ...] = BOTH
+    micro: tuple[int, ...] = BOTH
+    ethos: tuple[int, ...] = BOTH
+    weights: Weights | None = None
+    fuses: bool = False  # Whether it takes a fused activation.
+    # The output's (scale, zero point), for kernels that dictate it.
+    fixed: Callable[[Step], tuple[float, int]] | None = None
+    # Whether results fall between the levels of a range that the input shares.
+    rounds: bool = False
+    # Whether the kernel rescales the "sum" or the "product" of its inputs to the output's scale,
+    # and the least and greatest ratio of scales that every runtime accepts for that.
+    combines: str | None = None
+    ratios: tuple[float, float] = (0.0, float("inf"))
+    # The least and greatest input scale, as the span of a whole range.
+    input_spans: tuple[float, float] = (0.0, float("inf"))
+    interpolates: bool = False  # At 16 bits, between the 513 entries of a table.
+    undefined: int | None = None  # That table's code for inputs up to zero, if they have no result.
+    tolerance: tuple[int, int] = (1, 1)  # Steps from the simulation, at 8 and at 16 bits.
+    order: tuple[int, ...] | None = None  # The operands' order in the file, if it differs.
+    version: Callable[[Any], int] | None = None  # Of a `litert.operators.Operator`.
+    # Why a target cannot run this use of the kernel, or None.
+    objection: Callable[[Step, str], str | None] | None = None
+
+    def widths(self, target: str) -> tuple[int, ...]:
+        return {"litert": self.litert, "tflite-micro": self.micro, "ethos-u": self.ethos}[target]
+
+    @property
+    def keeps_range(self) -> bool:
+        return self.rule in (RangeRule.FOLLOWS, RangeRule.SHARED)
+
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def row(name: str, compute: Callable[..., Any], *args: Any, **fields: Any) -> Kernel:
+    KERNELS[name] = Kernel(name, compute, *args, **fields)
+    return KERNELS[name]
+
+
+def by_width(at_8: tuple[float, int], at_16: tuple[float, int]) -> Callable[[Step], Any]:
+    return lambda step: at_8 if step.bits == 8 else at_16
+
+
+def compute(step: Step, operands: list[tf.Tensor], activate: bool = True) -> list[tf.Tensor]:
+    """Returns a step's outputs in float."""
+    result = KERNELS[step.kernel].compute(*operands, **step.attrs)
+    if step.activation and activate:
+        result = ACTIVATIONS[step.activation](result)
+    return list(result) if isinstance(result, list | tuple) else [result]

@@ -1,0 +1,90 @@
+"""Runs a file in the LiteRT interpreter and compares it with the simulation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from graph_transforms.commands import silenced_stderr
+from quantize.errors import ExportError
+from quantize.kernels import KERNELS
+from quantize.kernels.steps import Step
+from quantize.litert.operators import FileGraph, FileTensor
+from quantize.simulation.simulator import Simulator
+
+
+def _invoke(content: bytes, inputs: Sequence[np.ndarray], keep_all: bool) -> Interpreter:
+    """Runs the file once: as users do, or on the built-in kernels with every tensor kept."""
+    kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if keep_all else OpResolverType.AUTO
+    try:
+        with silenced_stderr():  # XNNPACK announces itself.
+            interpreter = Interpreter(
+                model_content=content,
+                experimental_op_resolver_type=kernels,
+                experimental_preserve_all_tensors=keep_all,
+            )
+            interpreter.allocate_tensors()
+            for detail, array in zip(interpreter.get_input_details(), inputs):
+                interpreter.set_tensor(detail["index"], array)
+            interpreter.invoke()
+    except (RuntimeError, ValueError) as error:
+        raise ExportError(
+            f"LiteRT cannot run the file, so it was not written: {error} "
+            "A rule can keep the layer float, or give it another width."
+        ) from error
+    return interpreter
+
+
+def _steps_apart(tensor: FileTensor, codes: np.ndarray, simulated: np.ndarray) -> np.ndarray:
+    if codes.shape != simulated.shape:
+        raise ExportError(
+            f"{tensor.name!r} has the shape {codes.shape} in LiteRT but {simulated.shape} in the "
+            "simulation, so the file was not written. A rule can keep the layer float."
+        )
+    return np.abs(codes.astype(np.int64) - tensor.encode(simulated))
+
+
+def check(content: bytes, graph: FileGraph, simulator: Simulator) -> tuple[int, float]:
+    """Returns the most steps by which one op is off, and the mean over the model's outputs.
+
+    The simulator holds the values of one run. Each op is judged on the interpreter's own inputs
+    to it, since a deep network amplifies a single rounding that went the other way. That uses
+    LiteRT's built-in kernels; the outputs are judged under XNNPACK, its default.
+    """
+    plan, values = simulator.plan, simulator.values
+    inputs = [x.encode(values[tensor.name]) for x, tensor in zip(graph.inputs, plan.inputs)]
+    numbers = {tensor: i for i, tensor in enumerate(graph.tensors)}
+
+    interpreter = _invoke(content, inputs, keep_all=False)
+    gaps = [np.zeros(0)]
+    for tensor, outer in zip(plan.outputs, graph.outputs):
+        inner = graph.simulated[tensor.name]
+        if tensor.is_real:
+            codes = inner.encode(outer.decode(interpreter.get_tensor(numbers[outer])))
+            gaps.append(_steps_apart(inner, codes, values[tensor.name].numpy()).ravel())
+    every_gap = np.concatenate(gaps)
+
+    interpreter = _invoke(content, inputs, keep_all=True)
+    worst = 0
+    for step in plan.steps:
+        for tensor, simulated in zip(step.outputs, simulator.run(step)):
+            stored = graph.simulated[tensor.name]
+            if stored in numbers and stored.shape.count(0) == 0:
+                codes = interpreter.get_tensor(numbers[stored])
+                gap = int(_steps_apart(stored, codes, simulated.numpy()).max(initial=0))
+                _judge(step, gap, tensor.is_real)
+                worst = max(worst, gap)
+                simulator.admit(tensor, stored.decode(codes))
+    return worst, float(every_gap.sum() / max(every_gap.size, 1))
+
+
+def _judge(step: Step, gap: int, is_real: bool) -> None:
+    allowed = KERNELS[step.kernel].tolerance[step.bits == 16] if is_real else 0
+    if gap > allowed:
+        raise ExportError(
+            f"In LiteRT, the {step.kernel} for {step.layer!r} is {gap} steps from the simulation, "
+            f"where {allowed} is allowed, so the file was not written. A rule can keep the layer "
+            "float, or give it another width."
+        )

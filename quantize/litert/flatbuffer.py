@@ -1,0 +1,167 @@
+"""Encodes a file's graph with LiteRT's schema classes."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from quantize.errors import ExportError
+from quantize.kernels import KERNELS
+from quantize.litert.operators import FileGraph, FileTensor, Operator
+
+ALIGNMENT = 16
+MAX_BYTES = 2**31 - 1
+SIGNATURE = "serving_default"
+_ENUMS = {"padding": schema.Padding, "mode": schema.MirrorPadMode, "output_type": schema.TensorType}
+
+
+class _Shared:
+    """A part of the file that is written once, however many tables point to it."""
+
+    def __init__(self, pack: Callable[[flatbuffers.Builder], int]) -> None:
+        self._pack = pack
+        self._offset: int | None = None
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        if self._offset is None:
+            self._offset = self._pack(builder)
+        return self._offset
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        builder.Prep(ALIGNMENT, self.data.size)
+        return super().Pack(builder)
+
+
+def _bytes_of(tensor: FileTensor) -> np.ndarray:
+    assert tensor.data is not None
+    flat = np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
+    if tensor.dtype != "int4":
+        return flat
+    nibbles = np.pad(flat & 15, (0, flat.size % 2))
+    return nibbles[::2] | nibbles[1::2] << 4
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.buffers: list[Any] = [schema.BufferT()]
+        self.codes: dict[str, Any] = {}
+        self._buffer_numbers: dict[bytes, int] = {}
+        self._shared: dict[Any, _Shared] = {}
+
+    def _once(self, key: Any, pack: Callable[[flatbuffers.Builder], int]) -> _Shared:
+        return self._shared.setdefault(key, _Shared(pack))
+
+    def _vector(self, array: np.ndarray) -> _Shared:
+        return self._once((array.dtype, array.tobytes()), lambda b: b.CreateNumpyVector(array))
+
+    def _quantization(self, tensor: FileTensor) -> _Shared:
+        """Zero points take 8 bytes a channel and are all alike, so tensors share their vectors."""
+        scale = self._vector(tensor.scale.astype(np.float32))
+        zero_point = self._vector(np.full(len(tensor.scale), tensor.zero_point, np.int64))
+
+        def pack(builder: flatbuffers.Builder) -> int:
+            offsets = scale.Pack(builder), zero_point.Pack(builder)
+            schema.QuantizationParametersStart(builder)
+            schema.QuantizationParametersAddScale(builder, offsets[0])
+            schema.QuantizationParametersAddZeroPoint(builder, offsets[1])
+            schema.QuantizationParametersAddQuantizedDimension(builder, tensor.axis)
+            return schema.QuantizationParametersEnd(builder)
+
+        return self._once((scale, zero_point, tensor.axis), pack)
+
+    def _buffer(self, tensor: FileTensor) -> int:
+        if tensor.data is None:
+            return 0
+        buffer = _AlignedBuffer()
+        buffer.data = _bytes_of(tensor)
+        digest = hashlib.sha256(buffer.data).digest()
+        if self._buffer_numbers.setdefault(digest, len(self.buffers)) == len(self.buffers):
+            self.buffers.append(buffer)
+        return self._buffer_numbers[digest]
+
+    def tensor(self, tensor: FileTensor, name: str) -> Any:
+        table = schema.TensorT()
+        table.name, table.hasRank = name, True
+        table.shape = np.array(tensor.shape, np.int32)
+        table.type = getattr(schema.TensorType, tensor.dtype.upper())
+        table.buffer = self._buffer(tensor)
+        table.quantization = self._quantization(tensor) if tensor.is_quantized else None
+        return table
+
+    def operator(self, op: Operator, numbers: dict[FileTensor, int]) -> Any:
+        code = self.codes.setdefault(op.code, schema.OperatorCodeT())
+        code.builtinCode = getattr(schema.BuiltinOperator, op.code)
+        code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+        code.version = max(code.version, op.version)
+        table = schema.OperatorT()
+        table.opcodeIndex = list(self.codes).index(op.code)
+        table.inputs = np.array([numbers[x] for x in op.inputs], np.int32)
+        table.outputs = np.array([numbers[y] for y in op.outputs], np.int32)
+        if name := KERNELS[op.code].options:
+            table.builtinOptionsType = getattr(schema.BuiltinOptions, f"{name}Options")
+            key = (name, op.activation, op.is_wide, repr(op.attrs))
+            table.builtinOptions = self._once(key, _options(op, name).Pack)
+        return table
+
+
+def _options(op: Operator, name: str) -> Any:
+    options = getattr(schema, f"{name}OptionsT")()
+    for key, value in op.attrs.items():
+        field = re.sub("_(.)", lambda match: match[1].upper(), key)
+        if hasattr(options, field):
+            setattr(options, field, getattr(_ENUMS[key], value.upper()) if key in _ENUMS else value)
+    if op.activation:
+        options.fusedActivationFunction = getattr(schema.ActivationFunctionType, op.activation)
+    if hasattr(options, "potScaleInt16") and op.is_wide:
+        options.potScaleInt16 = False
+    return options
+
+
+def _unique_names(graph: FileGraph) -> dict[FileTensor, str]:
+    names = {tensor: tensor.name for tensor in (*graph.inputs, *graph.outputs)}
+    taken = set(names.values())
+    for number, tensor in enumerate(graph.tensors):
+        if tensor not in names:
+            names[tensor] = f"{tensor.name}@{number}" if tensor.name in taken else tensor.name
+            taken.add(names[tensor])
+    return names
+
+
+def encode(graph: FileGraph) -> bytes:
+    encoder, names = _Encoder(), _unique_names(graph)
+    numbers = {tensor: i for i, tensor in enumerate(graph.tensors)}
+    subgraph = schema.SubGraphT()
+    subgraph.name = "main"
+    subgraph.tensors = [encoder.tensor(tensor, names[tensor]) for tensor in numbers]
+    subgraph.operators = [encoder.operator(op, numbers) for op in graph.operators]
+    subgraph.inputs = [numbers[x] for x in graph.inputs]
+    subgraph.outputs = [numbers[y] for y in graph.outputs]
+
+    def entry(tensor: FileTensor) -> Any:
+        table = schema.TensorMapT()
+        table.name, table.tensorIndex = tensor.name, numbers[tensor]
+        return table
+
+    signature = schema.SignatureDefT()
+    signature.signatureKey = SIGNATURE
+    signature.inputs = list(map(entry, graph.inputs))
+    signature.outputs = list(map(entry, graph.outputs))
+
+    model = schema.ModelT()
+    model.version, model.description = 3, "tf-graph-quantize"
+    model.subgraphs, model.signatureDefs = [subgraph], [signature]
+    model.buffers, model.operatorCodes = encoder.buffers, list(encoder.codes.values())
+    size = sum(buffer.data.size for buffer in encoder.buffers[1:]) + 1024 * len(numbers)
+    if size > MAX_BYTES:
+        raise ExportError("The file would pass the format's limit of 2 GB. Use 4-bit weights.")
+    builder = flatbuffers.Builder(size)
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())

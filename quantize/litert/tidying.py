@@ -1,0 +1,74 @@
+"""Removes operators that concrete shapes show to be needless. No value changes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quantize.kernels.convolution import same_padding
+from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
+
+_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
+
+
+def reshape(x: FileTensor, y: FileTensor) -> Operator:
+    return Operator("RESHAPE", [x, constant("shape", y.shape)], [y])
+
+
+def _parameter(op: Operator) -> np.ndarray:
+    assert op.inputs[1].data is not None
+    return op.inputs[1].data
+
+
+def _keeps_order(op: Operator) -> bool:
+    if op.code == "TRANSPOSE":
+        moved = [axis for axis in _parameter(op) if op.inputs[0].shape[axis] != 1]
+        return moved == sorted(moved)
+    return op.code in _RESHAPES
+
+
+def _merged(op: Operator, before: Operator | None) -> Operator:
+    """Returns `op`, reading past the operator before it where one can do the work of both."""
+    if before and op.code == before.code == "TRANSPOSE":
+        permutation = constant("permutation", _parameter(before)[_parameter(op)])
+        op, before = Operator("TRANSPOSE", [before.inputs[0], permutation], op.outputs), None
+    if _keeps_order(op):
+        source = before.inputs[0] if before and before.code == "RESHAPE" else op.inputs[0]
+        return reshape(source, op.outputs[0])
+    is_convolution = op.code in ("CONV_2D", "DEPTHWISE_CONV_2D") and op.attrs["padding"] == "VALID"
+    if is_convolution and before and before.code == "PAD":
+        x, window = before.inputs[0], op.inputs[1].shape
+        same = [
+            same_padding(
+                x.shape[i],
+                (window[i] - 1) * op.attrs[f"dilation_{c}_factor"] + 1,
+                op.attrs[f"stride_{c}"],
+            )
+            for i, c in ((1, "h"), (2, "w"))
+        ]
+        if _parameter(before).tolist() == [[0, 0], *same, [0, 0]]:
+            attrs = {**op.attrs, "padding": "SAME"}
+            return Operator(op.code, [x, *op.inputs[1:]], op.outputs, attrs, op.activation)
+    return op
+
+
+def tidy(graph: FileGraph) -> None:
+    """Merges reshapes, transposes and padding, in a graph whose shapes are all fixed."""
+    producers: dict[FileTensor, Operator] = {}
+    same: dict[FileTensor, FileTensor] = {}
+    kept = []
+    for op in graph.operators:
+        op.inputs = [same.get(x, x) for x in op.inputs]
+        op = _merged(op, producers.get(op.inputs[0]))
+        if op.code == "RESHAPE" and op.inputs[0].shape == op.outputs[0].shape:
+            same[op.outputs[0]] = op.inputs[0]
+        else:
+            producers.update(dict.fromkeys(op.outputs, op))
+            kept.append(op)
+    graph.outputs = [same.get(y, y) for y in graph.outputs]
+    needed = set(graph.outputs)
+    graph.operators = []
+    for op in reversed(kept):
+        if not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            graph.operators.append(op)
+    graph.operators.reverse()

@@ -1,0 +1,53 @@
+"""The plan: every step, width and range, fixed before anything is simulated or written."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from quantize.kernels import KERNELS
+from quantize.kernels.steps import Step, Tensor
+from quantize.planning import sensitive
+from quantize.planning.cover import Cover
+from quantize.planning.ranges import Range, share_ranges
+from quantize.planning.widths import assign_widths
+from quantize.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan(Cover):
+    settings: Settings
+    ranges: tuple[Range, ...]
+    range_numbers: Mapping[str, int]  # For each real tensor's name.
+
+    def range_of(self, tensor: Tensor) -> Range:
+        return self.ranges[self.range_numbers[tensor.name]]
+
+    def __str__(self) -> str:
+        lines = [self._describe(step) for step in self.steps if step.kernel != "IDENTITY"]
+        lines += [f"float {node.op} {node.name}: {node.reason}" for node in self.floats]
+        return "\n".join(lines)
+
+    def _describe(self, step: Step) -> str:
+        def ranges(tensors: list[Tensor] | tuple[Tensor, ...]) -> str:
+            return " ".join(
+                f"r{self.range_numbers[t.name]}" if t.is_real else t.dtype for t in tensors
+            )
+
+        kernel = "+".join(filter(None, [step.kernel, step.activation]))
+        width = (f"W{step.weight_bits}" if KERNELS[step.kernel].weights else "") + f"A{step.bits}"
+        return (
+            f"{kernel:24} {width:5} {step.layer}  {ranges(step.tensors)} -> {ranges(step.outputs)}"
+        )
+
+
+def make_plan(cover: Cover, settings: Settings, spans: Mapping[str, float] | None = None) -> Plan:
+    """Completes a cover. `spans` gives the extent of each tensor on real data, where known."""
+    flow = sensitive.Flow(cover)
+    cells = sensitive.recurrent(flow)
+    wide = cells | sensitive.normalising(flow)
+    alike = sensitive.shared_inputs(cells, cover)
+    forced = sensitive.lopsided(flow, spans or {}) - cells
+    cover, widths = assign_widths(cover, settings, wide, forced)
+    cover, ranges, numbers = share_ranges(cover, widths, spans or {}, alike)
+    return Plan(**vars(cover), settings=settings, ranges=ranges, range_numbers=numbers)

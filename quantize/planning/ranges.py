@@ -1,0 +1,157 @@
+"""Decides which tensors share a range, and requantizes where they cannot."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from quantize.kernels import KERNELS, RangeRule
+from quantize.kernels.steps import Step, Tensor
+from quantize.planning.cover import Cover, producers_of, readers_of
+from quantize.planning.widths import requantize
+
+_UNBOUNDED = (-math.inf, math.inf)
+_BOUNDS = {"RELU": (0.0, math.inf), "RELU6": (0.0, 6.0)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """One quantization grid, shared by one or more tensors."""
+
+    name: str  # Of its first tensor.
+    bits: int
+    fixed: tuple[float, int] | None = None  # The (scale, zero point) that a kernel dictates.
+    # What fused activations keep all of its tensors within.
+    limits: tuple[float, float] = _UNBOUNDED
+
+
+class _Groups:
+    """Union-find over tensors. Each root holds its group's range."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Tensor, Tensor] = {}
+        self.ranges: dict[Tensor, Range] = {}
+        self.busy: set[Tensor] = set()  # Roots of groups with a tensor that several steps read.
+
+    def start(self, tensor: Tensor, grid: Range, is_busy: bool) -> None:
+        self._parents[tensor], self.ranges[tensor] = tensor, grid
+        if is_busy:
+            self.busy.add(tensor)
+
+    def root(self, tensor: Tensor) -> Tensor:
+        while (parent := self._parents[tensor]) != tensor:
+            self._parents[tensor] = self._parents[parent]
+            tensor = parent
+        return tensor
+
+    def range(self, tensor: Tensor) -> Range:
+        return self.ranges[self.root(tensor)]
+
+    def merge(self, first: Tensor, second: Tensor) -> None:
+        first, second = self.root(first), self.root(second)
+        if first == second:
+            return
+        kept, other = self.ranges[first], self.ranges.pop(second)
+        limits = min(kept.limits[0], other.limits[0]), max(kept.limits[1], other.limits[1])
+        self.ranges[first] = Range(kept.name, kept.bits, kept.fixed or other.fixed, limits)
+        self._parents[second] = first
+        if second in self.busy:
+            self.busy.add(first)
+
+    def numbered(self) -> tuple[tuple[Range, ...], dict[str, int]]:
+        numbers = {root: i for i, root in enumerate(self.ranges)}
+        return tuple(self.ranges.values()), {t.name: numbers[self.root(t)] for t in self._parents}
+
+
+_EMPTY = (math.inf, -math.inf)  # The limits of a tensor that only passes on others' values.
+
+
+class _Sharing:
+    def __init__(self, cover: Cover, spans: Mapping[str, float]) -> None:
+        self.groups = _Groups()
+        self.steps: list[Step] = []
+        self._spans = spans
+        self._readers = readers_of(cover.steps)
+        self._outputs = set(cover.outputs)
+
+    def start(self, tensor: Tensor, bits: int, fixed: Any = None, limits: Any = _UNBOUNDED) -> None:
+        is_busy = len(self._readers.get(tensor, ())) + (tensor in self._outputs) > 1
+        self.groups.start(tensor, Range(tensor.name, bits, fixed, limits), is_busy)
+
+    def add(self, step: Step) -> None:
+        kernel = KERNELS[step.kernel]
+        inputs = [x for x in dict.fromkeys(step.tensors) if x.is_real]
+        outputs = [y for y in step.outputs if y.is_real]
+        fixed = kernel.fixed(step) if kernel.fixed else None
+        if not kernel.keeps_range or not inputs:
+            for y in outputs:
+                self.start(y, step.bits, fixed, _BOUNDS.get(step.activation or "", _UNBOUNDED))
+        elif kernel.rule is RangeRule.FOLLOWS:
+            for y in outputs:
+                self.start(y, step.bits, limits=_EMPTY)
+                self.groups.merge(inputs[0], y)
+        else:
+            step = self._share(step, inputs, outputs, fixed)
+        self.steps.append(step)
+
+    def _share(self, step: Step, inputs: list[Tensor], outputs: list[Tensor], fixed: Any) -> Step:
+        has_constants = bool(step.expressions) and not step.kernel.startswith("GATHER")
+        grids = {self.groups.range(x).fixed for x in inputs}
+        if len(grids) == 1 and not has_constants:
+            fixed = fixed or grids.pop()
+        # A comparison has no real output, so its first operand stands for the group.
+        hub = outputs[0] if outputs else inputs[0]
+        if outputs:
+            self.start(hub, step.bits, fixed, _UNBOUNDED if has_constants else _EMPTY)
+        return step.renamed({x: self.joined(x, hub, step.nodes) for x in inputs})
+
+    def joined(self, tensor: Tensor, hub: Tensor, nodes: tuple[str, ...]) -> Tensor:
+        """Returns `tensor` on the hub's range: itself if it can share that, or else a copy."""
+        own, shared = self.groups.range(tensor), self.groups.range(hub)
+        is_busy = self.groups.root(tensor) in self.groups.busy
+        if own.fixed or shared.fixed:
+            can_share = own.fixed == shared.fixed or not (own.fixed or is_busy)
+        else:
+            # Sharing would cost the tensor's other readers more than one bit.
+            span, whole = (self._spans.get(t.name, 0.0) for t in (tensor, hub))
+            can_share = not (is_busy and 0 < 2 * span < whole)
+        if not can_share and self.groups.root(tensor) != self.groups.root(hub):
+            self.steps.append(requantize(tensor, f"to{len(self.steps)}", shared.bits, nodes))
+            (tensor,) = self.steps[-1].outputs
+            self.start(tensor, shared.bits, limits=own.limits)
+        self.groups.merge(tensor, hub)
+        return tensor
+
+
+def share_ranges(
+    cover: Cover,
+    widths: Mapping[Tensor, int],
+    spans: Mapping[str, float],
+    alike: Sequence[Sequence[Tensor]],
+) -> tuple[Cover, tuple[Range, ...], dict[str, int]]:
+    """Returns the final steps, the ranges, and the number of each real tensor's range.
+
+    `spans` has the observed extent of tensors, where it is known. Each group in `alike` names, by
+    their outputs, steps whose inputs should share a range.
+    """
+    sharing = _Sharing(cover, spans)
+    for tensor in cover.inputs:
+        if tensor.is_real:
+            sharing.start(tensor, widths[tensor])
+    for step in cover.steps:
+        sharing.add(step)
+    groups, producers = sharing.groups, producers_of(sharing.steps)
+    for outputs in alike:
+        inputs = [producers[y].tensors[0] for y in outputs]
+        free = [x for x in inputs if not groups.range(x).fixed]
+        for tensor in free[1:]:
+            if groups.range(tensor).bits == groups.range(free[0]).bits:
+                groups.merge(free[0], tensor)
+    results = list(cover.outputs)
+    for i in range(-cover.states, 0):
+        if results[i].is_real:
+            results[i] = sharing.joined(results[i], cover.inputs[i], (results[i].name,))
+    cover = dataclasses.replace(cover, steps=tuple(sharing.steps), outputs=tuple(results))
+    return cover, *groups.numbered()

@@ -1,0 +1,86 @@
+"""Gives each step its widths, and converts tensors where neighbours differ."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+
+from quantize.kernels import KERNELS, RangeRule
+from quantize.kernels.steps import Step, Tensor
+from quantize.planning.cover import Cover, readers_of
+from quantize.settings import Rule, Settings
+
+
+def requantize(tensor: Tensor, suffix: str, bits: int, nodes: tuple[str, ...]) -> Step:
+    output = dataclasses.replace(tensor, name=f"{tensor.name}#{suffix}")
+    return Step("QUANTIZE", (tensor,), (output,), nodes=nodes, bits=bits)
+
+
+def assign_widths(
+    cover: Cover, settings: Settings, sensitive: Collection[Step], forced: Collection[Step]
+) -> tuple[Cover, dict[Tensor, int]]:
+    """Returns the steps with their widths, and each real tensor's.
+
+    `sensitive` steps work in 16 bits, but their results go back to the model's width at an output.
+    The results of `forced` ones, and of those that a rule names, stay as they are.
+    """
+    readers = readers_of(cover.steps)
+    steps: list[Step] = []
+    widths: dict[Tensor, int] = {}
+    pinned: set[Tensor] = set()
+
+    def asked(step: Step) -> int | None:
+        return settings.rule_for(*step.nodes).activation_bits or (16 if step in forced else None)
+
+    def converted(tensor: Tensor, bits: int, nodes: tuple[str, ...]) -> Tensor:
+        if widths.get(tensor, bits) == bits:
+            return tensor
+        step = requantize(tensor, f"int{bits}", bits, nodes)
+        if step.outputs[0] not in widths:
+            steps.append(step)
+            widths[step.outputs[0]] = bits
+        return step.outputs[0]
+
+    for i, tensor in enumerate(cover.inputs):
+        wishes = {asked(step) for step in readers.get(tensor, ())}
+        wish = 16 if i >= len(cover.inputs) - cover.states else None
+        if tensor.is_real:
+            widths[tensor] = wish or (len(wishes) == 1 and wishes.pop()) or settings.activation_bits
+
+    for step in cover.steps:
+        kernel = KERNELS[step.kernel]
+        given = {widths[x] for x in step.tensors if x.is_real}
+        bits = asked(step) or (16 if step in sensitive else settings.activation_bits)
+        is_free = kernel.rule is RangeRule.FOLLOWS or (kernel.keeps_range and not asked(step))
+        if is_free and len(given) == 1:
+            bits = given.pop()
+        if step.kernel == "FROM_INTEGER" and step.tensors[0].dtype != "uint8":
+            bits = 16
+        if bits not in (available := kernel.widths(settings.target)):
+            bits = available[0]
+        if asked(step) or (kernel.keeps_range and not pinned.isdisjoint(step.tensors)):
+            pinned.update(step.outputs)
+        step = step.renamed({x: converted(x, bits, step.nodes) for x in step.tensors})
+        steps.append(_with_widths(step, bits, settings, settings.rule_for(*step.nodes)))
+        widths.update((y, bits) for y in step.outputs if y.is_real)
+
+    outputs = []
+    for i, tensor in enumerate(cover.outputs):
+        is_state = i >= len(cover.outputs) - cover.states
+        bits = 16 if is_state else widths.get(tensor, 0) if tensor in pinned else None
+        outputs.append(converted(tensor, bits or settings.activation_bits, (tensor.name,)))
+    return dataclasses.replace(cover, steps=tuple(steps), outputs=tuple(outputs)), widths
+
+
+def _with_widths(step: Step, bits: int, settings: Settings, rule: Rule) -> Step:
+    weights = KERNELS[step.kernel].weights
+    if weights is None:
+        return step.replace(bits=bits)
+    weight_bits = rule.weight_bits or settings.weight_bits
+    # Where 4 bits would be stored in 8, they cost accuracy and save nothing; Vela compresses them.
+    is_stored_wide = bits not in weights.packed.get(settings.target, ())
+    is_scale = getattr(step.inputs[1], "op", None) == "broadcast"
+    if is_scale or (weight_bits <= 4 and is_stored_wide and settings.target != "ethos-u"):
+        weight_bits = 8
+    per_channel = settings.per_channel if rule.per_channel is None else rule.per_channel
+    return step.replace(bits=bits, weight_bits=weight_bits, per_channel=per_channel)

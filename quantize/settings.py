@@ -1,0 +1,128 @@
+"""What the user asks of the plan: widths, the target, and rules for single layers."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import pathlib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from graph_transforms.errors import suggestion
+from graph_transforms.files import write_atomically
+from quantize.errors import QuantizeError
+
+TARGETS = ("litert", "tflite-micro", "ethos-u")
+WEIGHT_BITS = range(2, 9)  # Stored packed up to 4 bits where the target reads that, else in bytes.
+ACTIVATION_BITS = (8, 16)
+RECIPE_VERSION = 1
+
+
+def check_choice(what: str, value: Any, choices: Iterable[Any]) -> None:
+    choices = list(choices)
+    if value not in choices or isinstance(value, float):
+        hint = suggestion(value, map(str, choices)) if isinstance(value, str) else ""
+        listed = ", ".join(map(repr, choices))
+        raise QuantizeError(f"{what} is {value!r}, but must be one of {listed}.{hint}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Settings for the layers in whose name `pattern`, a regular expression, is found.
+
+    The first rule that matches a layer decides. What it leaves as None stays as for the model.
+    """
+
+    pattern: str
+    weight_bits: int | None = None
+    activation_bits: int | None = None
+    per_channel: bool | None = None
+    keep_float: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.pattern)
+        except (re.error, TypeError) as error:
+            message = f"The rule {self.pattern!r} is not a regular expression: {error}."
+            raise QuantizeError(message) from None
+        where = f"In the rule {self.pattern!r},"
+        check_choice(f"{where} weight_bits", self.weight_bits, [None, *WEIGHT_BITS])
+        check_choice(f"{where} activation_bits", self.activation_bits, [None, *ACTIVATION_BITS])
+        check_choice(f"{where} per_channel", self.per_channel, [None, True, False])
+        check_choice(f"{where} keep_float", self.keep_float, [True, False])
+
+    def matches(self, name: str) -> bool:
+        return re.search(self.pattern, name) is not None
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self)
+        return {f.name: value for f in fields if (value := getattr(self, f.name)) != f.default}
+
+
+Rules = Iterable[Rule | Mapping[str, Any] | tuple[str, Any]] | str | os.PathLike[str]
+_NO_RULE = Rule("")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    weight_bits: int = 8
+    activation_bits: int = 8
+    per_channel: bool = True
+    target: str = "litert"
+    rules: tuple[Rule, ...] = ()
+    allow_float: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("weight_bits", self.weight_bits, WEIGHT_BITS)
+        check_choice("activation_bits", self.activation_bits, ACTIVATION_BITS)
+        check_choice("target", self.target, TARGETS)
+
+    def rule_for(self, *names: str) -> Rule:
+        """Returns the first rule that matches any of a layer's node names, or an empty one."""
+        return next((rule for rule in self.rules if any(map(rule.matches, names))), _NO_RULE)
+
+
+def read_rules(rules: Rules) -> tuple[Rule, ...]:
+    """Takes Rules, dicts of their fields, (pattern, dict or "float") pairs, or a recipe's path."""
+    if isinstance(rules, str | os.PathLike):
+        return load_recipe(rules)
+    if isinstance(rules, Rule) or (isinstance(rules, Mapping) and "pattern" in rules):
+        return (_as_rule(rules),)
+    return tuple(map(_as_rule, rules.items() if isinstance(rules, Mapping) else rules))
+
+
+def _as_rule(rule: Any) -> Rule:
+    if isinstance(rule, Rule):
+        return rule
+    if isinstance(rule, tuple | list) and len(rule) == 2:
+        fields = {"keep_float": True} if rule[1] == "float" else rule[1]
+        rule = {"pattern": rule[0], **fields} if isinstance(fields, Mapping) else rule
+    if not isinstance(rule, Mapping) or "pattern" not in rule:
+        raise QuantizeError(
+            f"{rule!r} is not a rule. Write one like {{'pattern': 'dense', 'weight_bits': 4}}."
+        )
+    for key in rule:
+        check_choice("A rule's key", key, (field.name for field in dataclasses.fields(Rule)))
+    return Rule(**rule)
+
+
+def load_recipe(path: str | os.PathLike[str]) -> tuple[Rule, ...]:
+    """Reads rules from a JSON file: `{"version": 1, "rules": [...]}`, or the list alone."""
+    try:
+        recipe = json.loads(pathlib.Path(path).expanduser().read_bytes())
+        recipe = recipe if isinstance(recipe, dict) else {"rules": recipe}
+        for key in recipe:
+            check_choice("A recipe's key", key, ["version", "rules"])
+        check_choice("The recipe's version", recipe.get("version", 1), [RECIPE_VERSION])
+        if not isinstance(recipe.get("rules"), list):
+            raise QuantizeError('It needs a list under "rules".')
+        return tuple(map(_as_rule, recipe["rules"]))
+    except (ValueError, RecursionError) as error:
+        raise QuantizeError(f"{os.fspath(path)} is not a valid JSON recipe. {error}") from None
+
+
+def save_recipe(rules: Rules, path: str | os.PathLike[str]) -> None:
+    recipe = {"version": RECIPE_VERSION, "rules": [rule.to_json() for rule in read_rules(rules)]}
+    write_atomically(path, json.dumps(recipe, indent=2).encode() + b"\n")

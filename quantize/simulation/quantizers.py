@@ -1,0 +1,154 @@
+"""The arithmetic of rounding activations, weights, biases and constants to their grids."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from quantize.planning.ranges import Range
+
+MIN_SPAN = 1e-9  # Keeps every scale, and every product of two, a normal float32.
+# The largest bias that leaves the accumulator room, by activation width. Ethos-U holds 40 bits.
+MAX_BIAS = {8: 2.0**30, 16: 2.0**38}
+
+
+class Grid(NamedTuple):
+    """The levels of a tensor: `scale * (code - zero_point)`, from `low` to `high`."""
+
+    low: tf.Tensor
+    high: tf.Tensor
+    scale: tf.Tensor
+    zero_point: tf.Tensor
+    bits: Any
+
+
+class Quantized(NamedTuple):
+    """A constant operand on its grid."""
+
+    values: tf.Tensor
+    scale: tf.Tensor  # One number, or one for each channel of the last axis.
+    zero_point: Any = 0
+
+
+def straight_through(x: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
+    """Returns `result`, with the gradient going to `x` as it is."""
+    return x + tf.stop_gradient(result - x)
+
+
+def make_grid(low: tf.Tensor, high: tf.Tensor, bits: Any) -> Grid:
+    """Returns the grid for a range, or for vectors of them, moved so that zero is a level.
+
+    At 16 bits the kernels need a zero point of 0, so the range becomes symmetric.
+    """
+    low, high = tf.minimum(low, 0.0), tf.maximum(high, 0.0)
+    is_wide = np.asarray(bits) == 16
+    levels = (2.0 ** np.asarray(bits) - 1).astype(np.float32)
+    span = tf.where(is_wide, tf.maximum(-low, high) * (65535 / 32767), high - low)
+    scale = tf.maximum(span, MIN_SPAN) / levels
+    below = tf.where(is_wide, 32768.0, straight_through(-low / scale, tf.round(-low / scale)))
+    zero_point = tf.round(below) - (levels + 1) / 2
+    return Grid(-below * scale, (levels - below) * scale, scale, zero_point, bits)
+
+
+def fixed_bounds(grid: Range) -> tuple[float, float]:
+    """Returns the range from which `make_grid` gives a kernel's fixed scale and zero point."""
+    assert grid.fixed is not None
+    scale, zero_point = grid.fixed
+    top = 2 ** (grid.bits - 1) - 1
+    return scale * (-top if grid.bits == 16 else -top - 1 - zero_point), scale * (top - zero_point)
+
+
+class Grids:
+    """The grids of all of a plan's ranges, computed at once from [ranges, 2] bounds."""
+
+    def __init__(self, ranges: Sequence[Range], bounds: tf.Tensor) -> None:
+        self._ranges = ranges
+        limits = [
+            np.repeat(fixed_bounds(r), 2) if r.fixed else np.tile(r.limits, 2) for r in ranges
+        ]
+        least, most = np.reshape(limits, (-1, 2, 2)).astype(np.float32).transpose(2, 0, 1)
+        low, high = tf.unstack(tf.minimum(tf.maximum(bounds, least), most), axis=1)
+        self.all = make_grid(low, high, np.array([r.bits for r in ranges]))
+        # Kernels compare a fixed scale exactly, so it must not come out of a division.
+        is_fixed = np.array([bool(r.fixed) for r in ranges], bool)
+        scales = np.array([r.fixed[0] if r.fixed else 0 for r in ranges], np.float32)
+        self.all = self.all._replace(scale=tf.where(is_fixed, scales, self.all.scale))
+
+    @functools.cached_property
+    def _each(self) -> list[Grid]:
+        columns = [tf.unstack(column, len(self._ranges)) for column in self.all[:4]]
+        return [Grid(*row) for row in zip(*columns, (r.bits for r in self._ranges))]
+
+    def __getitem__(self, number: int) -> Grid:
+        return self._each[number]
+
+
+def quantize(x: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """Rounds and clips to a grid. Clipped values pass their gradient to the range, not to `x`."""
+    return tf.raw_ops.FakeQuantWithMinMaxVars(
+        inputs=x, min=grid.low, max=grid.high, num_bits=grid.bits
+    )
+
+
+def break_ties(x: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """Moves means of codes, which often lie midway between two, away from code 0 as pools do."""
+    return x + tf.stop_gradient(tf.sign(x + grid.zero_point * grid.scale) * (grid.scale / 512))
+
+
+def quantize_constant(x: tf.Tensor, bits: int, reach: Any, least_scale: Any) -> Quantized:
+    """Rounds an operand of ADD, MUL and the like to a grid of its own, up to `reach` from zero."""
+    x = tf.clip_by_value(x, -reach, reach)
+    low, high = tf.stop_gradient(tf.reduce_min(x)), tf.stop_gradient(tf.reduce_max(x))
+    grid = make_grid(low, tf.maximum(high, tf.minimum(low, 0.0) + least_scale * 2**bits), bits)
+    grid = Grid(*map(tf.stop_gradient, grid[:4]), bits)
+    return Quantized(straight_through(x, quantize(x, grid)), grid.scale, grid.zero_point)
+
+
+def quantize_weights(
+    weights: tf.Tensor,
+    bits: int,
+    per_channel: bool,
+    reach: tf.Tensor | None,
+    least_scale: tf.Tensor,
+) -> Quantized:
+    """Rounds weights, whose last axis counts output channels, to a symmetric grid."""
+    top = 2.0 ** (bits - 1) - 1
+    axes = list(range(weights.shape.rank - 1)) if per_channel else None
+    largest = tf.stop_gradient(tf.reduce_max(tf.abs(weights), axes))
+    least_scale = least_scale if per_channel else tf.reduce_max(least_scale)
+    scale = tf.maximum((largest if reach is None else largest * reach) / top, least_scale)
+    if reach is None:
+        return Quantized(straight_through(weights, tf.round(weights / scale) * scale), scale)
+    # Packed weights may use the lowest code too; the int8 kernels may not.
+    codes = tf.clip_by_value(weights / scale, -top - (bits <= 4), top)
+    return Quantized(straight_through(codes, tf.round(codes)) * scale, scale)
+
+
+def quantize_bias(bias: tf.Tensor, scale: tf.Tensor) -> Quantized:
+    return Quantized(straight_through(bias, tf.round(bias / scale) * scale), scale)
+
+
+def interpolate(
+    function: Any, undefined: int | None, x: tf.Tensor, source: Grid, result: Grid
+) -> tf.Tensor:
+    """Computes a function as the 16-bit table kernels do: linearly between 513 entries.
+
+    Each entry is moved by half the error at the middle of its segment. `undefined` is the code
+    for inputs of zero or less, where the function has no value for them.
+    """
+    points = (np.arange(1025, dtype=np.float32) * (65535 / 1024) - 32768) * source.scale
+    exact = function(points) / result.scale
+    if undefined is not None:
+        exact = tf.where(points > 0, exact, float(undefined))
+    exact = tf.clip_by_value(exact, -1e9, 1e9)
+    ends, middles = exact[::2], exact[1::2]
+    error = tf.round((tf.round(ends[:-1]) + ends[1:]) / 2) - tf.round(middles)
+    table = tf.clip_by_value(tf.round(ends) - tf.pad(tf.round(error / 2), [[0, 1]]), -32768, 32767)
+    position = tf.clip_by_value(tf.round(x / source.scale), -32768, 32767) / 128 + 256
+    index = tf.cast(position, tf.int32)
+    left, right = tf.gather(table, index), tf.gather(table, index + 1)
+    return tf.stop_gradient((left + (right - left) * (position % 1)) * result.scale)
