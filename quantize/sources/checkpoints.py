@@ -19,7 +19,7 @@ from graph_transforms.graph import Graph, Node, Value, parse_input
 from quantize.errors import ModelError
 from quantize.program import Variable
 from quantize.sources.source import Source
-from quantize.sources.stateless import VARIABLE_OPS
+from quantize.sources.stateless import REFERENCE_OPS, VARIABLE_OPS
 
 _SLICE_MARK = "\0"
 _PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
@@ -150,3 +150,22 @@ def read_session(session: tf.compat.v1.Session) -> Source:
                 values[name] = session.run(variable)
     copies = {name: np.array(value) for name, value in values.items()}
     return Source(graph.as_graph_def(), variables_from(copies, {n: n for n in copies}, trainable))
+
+
+def reference_variables(loaded: Any, signature: Any) -> dict[str, Variable]:
+    """Returns the old-style variables of a loaded TF1 SavedModel, which a trace cannot capture."""
+    names = [op.name for op in signature.graph.get_operations() if op.type in REFERENCE_OPS]
+    if not names:
+        return {}
+    # A function cannot return a reference, but each such variable has an Identity that reads it.
+    reads = {
+        name: reader.outputs[0]
+        for name in names
+        for reader in loaded.graph.get_tensor_by_name(f"{name}:0").consumers()
+        if reader.type == "Identity" and not reader.control_inputs
+    }
+    values = loaded.prune([], reads)()
+    listed = loaded.graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
+    trainable = {parse_input(variable.name)[0] for variable in listed}
+    tensors = {name: value.numpy() for name, value in values.items()}
+    return variables_from(tensors, {name: name for name in names}, trainable)

@@ -18,9 +18,12 @@ _OWN_FUNCTIONS = re.compile(r"builtins|(tf_)?keras(\.src)?\.(activations|ops)[\w
 _CODE_LAYERS = ("TorchModuleWrapper", "TFSMLayer")
 _OP_LAYERS = ("TFOpLambda", "SlicingOpLambda", "ClassMethod")
 _ARITHMETIC = re.compile(
-    r"(compat\.v1\.)?((math|nn|linalg|image|signal|random|__operators__)\.)?\w+"
+    r"(compat\.v1\.)?"
+    r"((math|nn|linalg|image|signal|random|quantization|keras\.backend|__operators__)\.)?\w+"
 )
-_NOT_ARITHMETIC = re.compile(r"py_func|numpy_function|print|Print|load|file|save|import|summary")
+_NOT_ARITHMETIC = re.compile(
+    r"py_func|numpy_function|[pP]rint|load|file|save|import|summary|set_|clear_|enable_|disable_"
+)
 
 
 def load(path: pathlib.Path, custom_objects: Mapping[str, Any] | None) -> Any:

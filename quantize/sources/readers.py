@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import pathlib
 from collections.abc import Mapping
@@ -36,7 +37,9 @@ def read(model: Any, request: Request) -> Source:
         return python_models.read_keras(model, request)
     if isinstance(signatures := getattr(model, "signatures", None), Mapping) and signatures:
         function = signatures[saved_models.choose_signature(list(signatures), request.signature)]
-        return python_models.read_loaded(model, function, request)
+        source = python_models.read_loaded(model, function, request)
+        variables = {**checkpoints.reference_variables(model, function), **source.variables}
+        return dataclasses.replace(source, variables=variables)
     if callable(model) or isinstance(model, tf.Module):
         return python_models.read_callable(model, request)
     raise ModelError(f"A {type(model).__name__} is not a model. {_KINDS}")

@@ -11,7 +11,8 @@ from quantize.errors import ModelError
 from quantize.sources.closures import CALLERS, LOOPS, Closures
 from quantize.sources.source import Draft
 
-VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
+REFERENCE_OPS = frozenset({"VariableV2", "Variable"})
+VARIABLE_OPS = REFERENCE_OPS | {"VarHandleOp"}
 # The op that combines the old value with the operand, if any.
 ASSIGNMENTS = {
     "AssignVariableOp": None,

@@ -64,6 +64,22 @@ class KerasFileTest(Case):
         with self.assertRaisesRegex(ModelError, "Lambda.*never run"):
             load(self.folder / name)
 
+    @parameterized.parameters(
+        (keras, keras.ops, "m.keras"), (tf_keras, tf, "m.h5"), (tf_keras, tf, "m.keras")
+    )
+    def test_ops_between_layers_and_layers_of_the_user(self, k, library, name):
+        class Twice(k.layers.Layer):
+            def call(self, x):
+                return x * 2
+
+        x = k.Input((4,))
+        model = k.Model(x, library.tanh(Twice()(k.layers.Dense(3, "gelu")(x))[:, 1:] + 1.0))
+        model.save(str(self.folder / name))
+        with self.assertRaisesRegex(ModelError, "custom_objects"):
+            load(self.folder / name)
+        program = load(self.folder / name, custom_objects={"Twice": Twice})
+        self.assertAllClose(run(program, [normal(2, 4)])[0], model(normal(2, 4)), atol=1e-5)
+
     def test_lambda_of_a_function_that_the_user_gives(self):
         model = small_model(keras, keras.layers.Lambda(doubled))
         model.save(self.folder / "m.keras")
@@ -104,6 +120,19 @@ class SavedModelTest(Case):
         data.write_bytes(data.read_bytes()[:20])
         with self.assertRaisesRegex(ModelError, "missing or truncated"):
             load(self.folder)
+
+    @parameterized.parameters(False, True)
+    def test_tensorflow_1(self, use_resource):
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, (None, 3))
+            w = v1.get_variable("w", initializer=normal(3, 2), use_resource=use_resource)
+            session.run(w.initializer)
+            v1.saved_model.simple_save(session, str(self.folder), {"row": x}, {"out": x @ w})
+        for source in (self.folder, tf.saved_model.load(self.folder)):
+            program = load(source)
+            self.assertEqual([p.name for p in program.inputs + program.outputs], ["row", "out"])
+            self.assertEqual([v.trainable for v in program.variables], [True])
+            self.assertAllClose(run(program, [normal(4, 3)])[0], normal(4, 3) @ normal(3, 2))
 
     def test_signatures(self):
         module = tf.Module()
