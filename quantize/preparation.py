@@ -41,6 +41,7 @@ def prepare(
     allow_float: bool = False,
     max_samples: int = 1024,
     custom_objects: Mapping[str, Any] | None = None,
+    schedule: Any = None,
 ) -> QuantizedModel:
     """Returns a Keras model that simulates `model` in integers, calibrated on `data`.
 
@@ -65,7 +66,11 @@ def prepare(
     samples = collected.fit_to(program.inputs, program.batch_size)
     program, steps = cover_program(program, settings, [x.shape[1:] for x in samples.inputs])
     refuse_floats(steps.floats, settings)
-    return calibrate(program, steps, settings, samples)
+    # Weights that are about to be trained from scratch need no tuning.
+    qmodel = calibrate(program, steps, settings, samples, effort if schedule is None else "fast")
+    if schedule is not None:
+        qmodel.schedule = schedule
+    return qmodel
 
 
 def cover_program(
@@ -85,7 +90,7 @@ def cover_program(
 
 
 def calibrate(
-    program: Program, steps: Cover, settings: Settings, samples: Samples
+    program: Program, steps: Cover, settings: Settings, samples: Samples, effort: str = "best"
 ) -> QuantizedModel:
     samples = samples if program.states else observation.without_outliers(samples)
     runner = Runner(program, steps, {v.tensor: v.value for v in program.variables})
