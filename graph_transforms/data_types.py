@@ -70,5 +70,8 @@ def propagate_data_types(graph: Graph) -> dict[Node, list[tf.DType]]:
             f"The graph has {len(conflicts)} type conflicts; add a Cast or mend the node:{listed}"
         )
     for node, dtypes in types.items():
-        node.specs = [(dtype, node.output_shape(port)) for port, dtype in enumerate(dtypes)]
+        has_shapes = node.specs or node.op == "Const"
+        node.specs = [
+            (t, node.output_shape(i) if has_shapes else None) for i, t in enumerate(dtypes)
+        ]
     return types

@@ -47,6 +47,11 @@ def _product(node: Node, x: Any, axes: Any) -> Any:
     return np.prod(x, tuple(np.ravel(axes)), x.dtype, keepdims=node.attr("keep_dims"))
 
 
+def _cast(node: Node, x: Any) -> Any:
+    casting = "safe" if node.attr("Truncate") else "same_kind"
+    return x.astype(node.attr("DstT").as_numpy_dtype, casting=casting)
+
+
 def _plain(function: Callable[..., Any]) -> Kernel:
     return lambda node, *inputs: function(*inputs)
 
@@ -90,7 +95,7 @@ NUMERIC: dict[str, Kernel] = {
     "Sqrt": _plain(np.sqrt),
     "Rsqrt": lambda node, x: np.reciprocal(np.sqrt(x)),
     "Square": _plain(np.square),
-    "Cast": lambda node, x: x.astype(node.attr("DstT").as_numpy_dtype, casting="same_kind"),
+    "Cast": _cast,
 }
 
 

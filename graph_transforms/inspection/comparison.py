@@ -54,7 +54,8 @@ def _node_differences(first: NodeDef, second: NodeDef) -> Iterator[str]:
         if name not in first.attr or name not in second.attr:
             yield f"attribute {name}: only in the {'first' if name in first.attr else 'second'}"
         elif not _same_attrs(first.attr[name], second.attr[name]):
-            yield f"attribute {name}: {_brief(first.attr[name])} against {_brief(second.attr[name])}"
+            briefs = (_brief(node.attr[name]) for node in (first, second))
+            yield f"attribute {name}: {' against '.join(briefs)}"
 
 
 def _pairs(kind: str, first: dict[str, Any], second: dict[str, Any]) -> Iterator[Any]:

@@ -206,7 +206,7 @@ def _link_before(value: Value, channels: Channels) -> tuple[Link, Value] | None:
     node = value.node
     if len(value.uses) != 1 or node.op not in affine.LINK_OPS:
         return None
-    x = next((operand for operand in node.inputs if not is_constant(operand)), None)
+    x = next((v for v in node.inputs if len(node.inputs) == 1 or not is_constant(v)), None)
     link = None if x is None else affine.link_at(node, x, channels, is_constant)
     if x is None or link is None:
         return None

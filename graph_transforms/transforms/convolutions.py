@@ -28,11 +28,14 @@ def is_plain_convolution(conv: Node) -> bool:
     )
 
 
-def _fuse(graph: Graph, match: Match) -> Value | str:
+def _fuse(assume_batch_of_one: bool, graph: Graph, match: Match) -> Value | str:
     conv, x = match.root.node, match["x"]
     dtype = conv.attr("T")
     if not is_plain_convolution(conv):
         return "the fused op has no dilation, NCHW layout or explicit padding"
+    batch = (x.shape or [None])[0]
+    if batch != 1 and not (batch is None and assume_batch_of_one):
+        return "TensorFlow's fused kernel is right only for a batch of one"
     if "resize" in match:
         resize = match["resize"].node
         if resize.attr("half_pixel_centers") or resize.attr("T") != dtype:
@@ -76,26 +79,32 @@ def _apply_with_shapes(graph: Graph, context: Context, rule: Rule) -> None:
         context.rewrite(graph, [rule])
 
 
-def _fusion(before: Pattern) -> Rule:
-    return Rule("fuse_into_conv", Pattern("Conv2D", before, "filter"), _fuse)
+def _fusion(before: Pattern, assume_batch_of_one: bool) -> Rule:
+    return Rule(
+        "fuse_into_conv",
+        Pattern("Conv2D", before, "filter"),
+        functools.partial(_fuse, assume_batch_of_one),
+    )
 
 
 @register(hides_inputs=True)
-def fuse_pad_and_conv(graph: Graph, context: Context) -> None:
+def fuse_pad_and_conv(graph: Graph, context: Context, assume_batch_of_one: bool = False) -> None:
     """Makes a FusedPadConv2D of MirrorPad and Conv2D."""
-    _apply_with_shapes(graph, context, _fusion(_PADDED))
+    _apply_with_shapes(graph, context, _fusion(_PADDED, assume_batch_of_one))
 
 
 @register(hides_inputs=True)
-def fuse_resize_and_conv(graph: Graph, context: Context) -> None:
+def fuse_resize_and_conv(graph: Graph, context: Context, assume_batch_of_one: bool = False) -> None:
     """Makes a FusedResizeAndPadConv2D of ResizeBilinear and Conv2D."""
-    _apply_with_shapes(graph, context, _fusion(_RESIZE))
+    _apply_with_shapes(graph, context, _fusion(_RESIZE, assume_batch_of_one))
 
 
 @register(hides_inputs=True)
-def fuse_resize_pad_and_conv(graph: Graph, context: Context) -> None:
+def fuse_resize_pad_and_conv(
+    graph: Graph, context: Context, assume_batch_of_one: bool = False
+) -> None:
     """Makes a FusedResizeAndPadConv2D of ResizeBilinear, MirrorPad and Conv2D."""
-    _apply_with_shapes(graph, context, _fusion(_RESIZED_AND_PADDED))
+    _apply_with_shapes(graph, context, _fusion(_RESIZED_AND_PADDED, assume_batch_of_one))
 
 
 def _spread_filter(weights: np.ndarray, rates: list[int]) -> np.ndarray:

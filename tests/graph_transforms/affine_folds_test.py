@@ -56,7 +56,7 @@ class AffineFoldsTest(support.TransformTest, parameterized.TestCase):
         self.assertEqual(ops(self.check(graph_def, FOLLOWING))["Mul"], 1)
 
     def test_constant_minus_layer_negates_the_weights(self):
-        graph_def = build(lambda x: 5.0 - (tf.matmul(x, [[2.0]]) + [1.0]), (1, 1))
+        graph_def = build(lambda x: 5.0 - (tf.matmul(x, [[2.0]]) + np.float32([1])), (1, 1))
         result = ours(graph_def, PRECEDING)
         self.assertNotIn("Sub", ops(result))
         self.assertAllEqual(run(result, {"x": [[3.0]]})[0], [[-2.0]])

@@ -95,7 +95,7 @@ def random_network(seed):
             values.append(rng.choice(layers)(values[-1], rng.choice(values)))
         return values[-1]
 
-    return build(function, (None, 6, 6, 3), v1_control_flow=seed % 2)
+    return build(function, (None if seed % 3 else 1, 6, 6, 3), v1_control_flow=seed % 2)
 
 
 def _mfcc(frames):
@@ -132,10 +132,11 @@ class EquivalenceTest(support.TransformTest, parameterized.TestCase):
                     if " " not in recipe:
                         self.assertSameGraph(result, ours(result, recipe, feeds, [output]))
 
-    @parameterized.parameters(range(6))
+    @parameterized.parameters(range(12))
     def test_random_graph(self, seed):
         mixed = " ".join(random.Random(seed).sample(PRESERVING, 12))
-        self.check_each(random_network(seed), {"x": weights(2, 6, 6, 3)}, "y", [*PRESERVING, mixed])
+        x = weights(2 if seed % 3 else 1, 6, 6, 3)
+        self.check_each(random_network(seed), {"x": x}, "y", [*PRESERVING, mixed])
 
     @parameterized.parameters(*FROZEN)
     def test_frozen_model(self, name):

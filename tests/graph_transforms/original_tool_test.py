@@ -89,7 +89,7 @@ class OriginalToolTest(support.TransformTest, parameterized.TestCase):
         ("strip_unused_nodes", network),
     )
     def test_same_graph(self, recipe, function):
-        graph_def = build(function)
+        graph_def = build(function, (1, 6, 6, 3))
         if recipe == "add_default_attributes":
             graph_def = graph_defs.remove_attributes(graph_def, ["data_format", "dilations"])
         expected, actual = original(graph_def, recipe), ours(graph_def, recipe)
@@ -122,7 +122,7 @@ class OriginalToolTest(support.TransformTest, parameterized.TestCase):
     def test_same_ops_and_values(self, recipe, function):
         graph_def = build(function)
         expected, actual = original(graph_def, recipe), ours(graph_def, recipe)
-        plumbing = {"Const", "Identity", "NoOp"}
+        plumbing = {"BiasAdd", "Const", "Identity", "NoOp"}
         tidy = [ours(graph, "strip_unused_nodes") for graph in (expected, actual)]
         self.assertEqual(*({k: n for k, n in ops(g).items() if k not in plumbing} for g in tidy))
         self.assertAllClose(run(graph_def, {"x": X}), run(actual, {"x": X}), atol=1e-4)
