@@ -50,8 +50,12 @@ class FloatSimulator:
 class Simulator(FloatSimulator):
     """Rounds inputs, weights, biases, constants and results as the integer file does."""
 
-    def __init__(self, plan: Plan, grids: Grids, read: Callable[[str], Any]) -> None:
+    def __init__(
+        self, plan: Plan, grids: Grids, read: Callable[[str], Any], *, learns: bool = False
+    ) -> None:
+        """`learns` gives a graph the gradients that train ranges and scales. It changes no value."""
         super().__init__(read)
+        self.learns = learns
         self.plan = plan
         self.grids = grids
         self._weights: dict[Any, Quantized] = {}

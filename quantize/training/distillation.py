@@ -1,0 +1,229 @@
+"""`distill`: fine-tuning without labels, towards what the float model computes."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from quantize import progress
+from quantize.data import collect
+from quantize.errors import DataError, QuantizeError
+from quantize.kernels import KERNELS
+from quantize.simulation.model import QuantizedModel
+from quantize.training.teacher import Teacher, choose_losses
+
+Batch = Sequence[np.ndarray]
+HELD_OUT_SHARE = 0.15
+MAX_HELD_OUT = 512
+CHECKS = 8
+WARM_UP_SHARE = 0.05
+# A held-out loss this many times the first one means that the steps are too long.
+DIVERGED = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class DistillReport:
+    """The losses are on the held-out samples."""
+
+    steps: int
+    kept_step: int  # After which the model's weights were taken; 0 if it is unchanged.
+    loss_before: float
+    loss_after: float
+
+    def __str__(self) -> str:
+        if not self.kept_step:
+            return f"{self.steps} steps of fine-tuning did not help, so the model is unchanged"
+        return (
+            f"Fine-tuned for {self.kept_step} of {self.steps} steps: the loss against the float "
+            f"model fell from {self.loss_before:.3g} to {self.loss_after:.3g} on held-out samples"
+        )
+
+
+def distill(
+    qmodel: QuantizedModel,
+    data: Any,
+    *,
+    steps: int = 500,
+    learning_rate: float | None = None,
+    batch_size: int = 32,
+    max_samples: int = 8192,
+) -> DistillReport:
+    """Fine-tunes `qmodel` in place to follow the float model on `data`, which needs no labels.
+
+    Some samples are held out, and the model ends with the weights that did best on them, which
+    may be those that it came with. `learning_rate` is the longest step, as a share of the size of
+    each variable's values; by default it follows from the width of the weights.
+    """
+    _check_arguments(qmodel, steps, learning_rate, batch_size)
+    program = qmodel.program
+    inputs = collect(data, max_samples).fit_to(program.inputs, program.batch_size).inputs
+    fitted, held_out = _split(qmodel, len(inputs[0]), batch_size)
+    best = original = qmodel.get_weights()
+    states = [state.numpy() for state in qmodel.states]
+    try:
+        student = _Student(qmodel, [[x[rows] for x in inputs] for rows in held_out])
+        rate = learning_rate or _default_rate(qmodel)
+        first = least = student.held_out_losses()
+        kept_step = 0
+        with progress.bar("Fine-tuning", steps) as advance:
+            for step, rows in zip(range(1, steps + 1), fitted):
+                student.learn([x[rows] for x in inputs], rate * _schedule(step, steps))
+                advance(1)
+                if step * CHECKS // steps == (step - 1) * CHECKS // steps:
+                    continue
+                losses = student.held_out_losses()
+                if losses.mean() < least.mean() and _is_clearly_lower(losses, first):
+                    best, least, kept_step = qmodel.get_weights(), losses, step
+                elif not losses.mean() <= DIVERGED * first.mean():
+                    student.restart(best)
+                    rate /= 4
+        original = best
+    finally:
+        qmodel.set_weights(original)
+        for variable, value in zip(qmodel.states, states):
+            variable.assign(value)
+    return DistillReport(steps, kept_step, float(first.mean()), float(least.mean()))
+
+
+def _check_arguments(qmodel: Any, steps: Any, learning_rate: Any, batch_size: Any) -> None:
+    if not isinstance(qmodel, QuantizedModel):
+        raise QuantizeError(
+            f"`distill` takes the result of `quantize.prepare`, not a {type(qmodel).__name__}."
+        )
+    for name, value, least in (("steps", steps, 0), ("batch_size", batch_size, 1)):
+        if not isinstance(value, numbers.Integral) or value < least:
+            raise QuantizeError(f"{name} is {value!r}, but must be an integer of {least} or more.")
+    is_positive = isinstance(learning_rate, numbers.Real) and 0 < float(learning_rate) < math.inf
+    if learning_rate is not None and not is_positive:
+        raise QuantizeError(f"learning_rate is {learning_rate!r}, but must be positive, or None.")
+
+
+def _split(
+    qmodel: QuantizedModel, count: int, batch_size: int
+) -> tuple[Iterator[np.ndarray], list[np.ndarray]]:
+    """Returns the rows of endless batches to learn from, and those of the held-out batches."""
+    piece = qmodel.program.batch_size or 1
+    if qmodel.states:  # The samples are a series, of which one call takes one piece.
+        if count < 2 * piece:
+            raise DataError(f"Distillation needs at least {2 * piece} samples, but got {count}.")
+        series = np.arange(count // piece * piece).reshape(-1, piece)
+        held = min(math.ceil(len(series) * HELD_OUT_SHARE), MAX_HELD_OUT)
+        return itertools.cycle(series[:-held]), list(series[-held:])
+    if count < 2:
+        raise DataError("Distillation needs at least 2 samples, since it holds some out.")
+    random = np.random.default_rng(0)
+    held = min(math.ceil(count * HELD_OUT_SHARE), MAX_HELD_OUT)
+    held_out, fitted = np.split(random.permutation(count), [held])
+    # Every batch has one size, so that the models are traced once.
+    size = math.ceil(min(batch_size, len(fitted)) / piece) * piece
+
+    def in_batches(rows: np.ndarray) -> np.ndarray:
+        return np.resize(rows, (math.ceil(len(rows) / size), size))
+
+    epochs = (in_batches(random.permutation(fitted)) for _ in itertools.count())
+    return itertools.chain.from_iterable(epochs), list(in_batches(held_out))
+
+
+def _default_rate(qmodel: QuantizedModel) -> float:
+    """Coarser weights have further to go to their next level, and more to gain from it."""
+    widths = [step.weight_bits for step in qmodel.plan.steps if KERNELS[step.kernel].weights]
+    return 0.04 / 2 ** min(widths, default=8)
+
+
+def _schedule(step: int, steps: int) -> float:
+    """Rises while Adam's moments settle, then falls to nothing so that the rounding settles."""
+    return min(step / (steps * WARM_UP_SHARE), math.cos(math.pi / 2 * (step - 1) / steps) ** 2)
+
+
+def _is_clearly_lower(losses: np.ndarray, others: np.ndarray) -> bool:
+    """Asks for a gain of one standard error, so that a few lucky samples do not decide."""
+    gains = others - losses
+    return bool(gains.mean() > gains.std() / math.sqrt(max(len(gains) - 1, 1)))
+
+
+class _Student:
+    """Trains a model with Adam, in steps that are relative to each variable's size.
+
+    A graph's weights may be of any size, and a frozen one no longer shows how it was trained.
+    """
+
+    def __init__(self, qmodel: QuantizedModel, held_out: Sequence[Batch]) -> None:
+        self._qmodel = qmodel
+        self._teacher = Teacher(qmodel.program)
+        self._held_out = [(batch, self._teacher(batch)) for batch in held_out]
+        targets = list(map(np.concatenate, zip(*(targets for _, targets in self._held_out))))
+        self._losses = choose_losses(qmodel.program, qmodel.plan, targets)
+        self._variables = [variable.value for variable in qmodel.trainable_variables]
+        # What starts at zero is a bias or a logarithm, for which 1 is the natural size.
+        self._sizes = [float(np.sqrt(np.mean(np.square(v)))) or 1.0 for v in self._variables]
+        self._moments = [[tf.Variable(tf.zeros_like(v)) for _ in range(2)] for v in self._variables]
+        self._age = 0
+        self._measure = tf.function(self._element_losses, autograph=False)
+        self._update = tf.function(self._descend, autograph=False)
+
+    def learn(self, batch: Batch, rate: float) -> None:
+        self._age += 1
+        self._update(batch, self._wanted(self._teacher(batch)), *np.float32([[rate], [self._age]]))
+
+    def restart(self, weights: Sequence[np.ndarray]) -> None:
+        self._qmodel.set_weights(weights)
+        self._age = 0
+        for moment in itertools.chain(*self._moments):
+            moment.assign(tf.zeros_like(moment))
+        self._reset_states()
+
+    def held_out_losses(self) -> np.ndarray:
+        """Returns the loss of each sample."""
+        self._reset_states()
+        losses = []
+        for batch, targets in self._held_out:
+            outputs = self._measure(batch, self._wanted(targets))
+            parts = [np.array_split(y.numpy(), len(batch[0])) for y in outputs]
+            losses += [sum(p.sum() / max(p.size, 1) for p in sample) for sample in zip(*parts)]
+        self._reset_states()
+        return np.array(losses, np.float64)
+
+    def _reset_states(self) -> None:
+        self._qmodel.reset_states()
+        self._teacher.reset_states()
+
+    def _wanted(self, targets: Batch) -> list[np.ndarray]:
+        return [targets[i].astype(np.float32) for i in self._losses]
+
+    def _element_losses(self, batch: Sequence[tf.Tensor], targets: Any) -> list[tf.Tensor]:
+        program = self._qmodel.program
+        inputs = {port.name: x for port, x in zip(program.inputs, batch)}
+        # Without dropout or noise, as the teacher runs.
+        results = tf.nest.flatten(self._qmodel(inputs, training=False))
+        outputs = dict(zip(tf.nest.flatten(program.output_structure), results))
+        return [
+            loss(target, tf.cast(tf.reshape(outputs[i], [-1]), tf.float32))
+            for (i, loss), target in zip(self._losses.items(), targets)
+        ]
+
+    def _descend(self, batch: Any, targets: Any, rate: tf.Tensor, age: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            loss = tf.add_n(list(map(tf.reduce_mean, self._measure(batch, targets))))
+        gradients = tape.gradient(loss, self._variables)
+        beta1, beta2 = 0.9, 0.99
+        shared = {"beta1": beta1, "beta2": beta2, "epsilon": 1e-15}
+        shared.update(beta1_power=beta1 ** age[0], beta2_power=beta2 ** age[0])
+        for variable, gradient, size, (m, v) in zip(
+            self._variables, gradients, self._sizes, self._moments
+        ):
+            if gradient is not None:
+                tf.raw_ops.ResourceApplyAdam(
+                    var=variable.handle,
+                    m=m.handle,
+                    v=v.handle,
+                    lr=rate[0] * size,
+                    grad=tf.convert_to_tensor(gradient),
+                    **shared,
+                )

@@ -1,0 +1,103 @@
+"""The float model as a teacher, and how far a student's outputs are from its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from graph_transforms.graph import Graph
+from quantize.data import Samples
+from quantize.errors import ModelError
+from quantize.kernels import KERNELS
+from quantize.planning.cover import producers_of
+from quantize.planning.plan import Plan
+from quantize.program import Program
+from quantize.simulation.runner import batches, input_tensors, output_tensors
+
+# Of (target, result), for each element.
+Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+# One step of an 8-bit probability. Smaller ones round to zero, which has no logarithm.
+_FLOOR = 1 / 256
+
+
+class Teacher:
+    """Runs a program in float with the weights that the source had."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        inputs, outputs = input_tensors(program), output_tensors(program)
+        view = Graph(program.graph_def, outputs)
+        fed = [*inputs, *(variable.tensor for variable in program.variables)]
+        view.prune(keep=[view.value(name).node for name in fed])
+        graph_def = view.to_graph_def()
+        self._weights = [tf.constant(variable.value) for variable in program.variables]
+        self._run = tf.function(
+            lambda *values: tf.graph_util.import_graph_def(
+                graph_def, dict(zip(fed, values)), outputs
+            ),
+            autograph=False,
+        )
+        self.reset_states()
+
+    def reset_states(self) -> None:
+        self._states = [tf.constant(state.initial) for state in self._program.states]
+
+    def __call__(self, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns each output as a flat array, and moves the state on."""
+        count, results = len(self._program.outputs), []
+        for piece in batches(self._program, Samples(tuple(batch))):
+            outputs = self._run(*map(tf.constant, piece), *self._states, *self._weights)
+            results.append(outputs[:count])
+            self._states = outputs[count:]
+        return [np.concatenate(list(map(np.ravel, pieces))) for pieces in zip(*results)]
+
+
+def choose_losses(program: Program, plan: Plan, targets: Sequence[np.ndarray]) -> dict[int, Loss]:
+    """Returns a loss for each output that can be learned from, by its position."""
+    is_fixed_size = all(None not in port.shape[1:] for port in program.inputs)
+    losses: dict[int, Loss] = {}
+    for i, port in enumerate(program.outputs):
+        # Where values decide the size, as of a list of detections, elements do not pair up.
+        varies = is_fixed_size and None in port.shape[1:]
+        if plan.outputs[i].is_real and tf.as_dtype(port.dtype).is_floating and not varies:
+            kernel = _last_kernel(plan, i)
+            losses[i] = _BY_KERNEL.get(kernel) or _squared_error(targets[i])
+    if not losses:
+        raise ModelError(
+            "Distillation needs an output of real numbers, and this model has none. Prepare it "
+            "with `outputs` that name its scores, or train it with `fit`."
+        )
+    return losses
+
+
+def _last_kernel(plan: Plan, output: int) -> str:
+    """Returns the kernel that computed an output's values, however they were moved after that."""
+    producers = producers_of(plan.steps)
+    step = producers.get(plan.outputs[output])
+    while step and (KERNELS[step.kernel].keeps_range or step.kernel == "QUANTIZE"):
+        sources = [x for x in step.tensors if x.is_real]
+        step = producers.get(sources[0]) if len(sources) == 1 else None
+    return step.kernel if step else ""
+
+
+def _divergence(target: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
+    """Kullback-Leibler's, in the form that holds for masses that do not sum to one."""
+    target, result = tf.maximum(target, 0.0) + _FLOOR, tf.maximum(result, 0.0) + _FLOOR
+    return target * tf.math.log(target / result) - target + result
+
+
+def _squared_error(sample: np.ndarray) -> Loss:
+    """Suits logits too, as the divergence at a high temperature. It is free of the unit."""
+    spread = float(np.std(sample[np.isfinite(sample)], dtype=np.float64)) or 1.0
+    return lambda target, result: (
+        tf.square(tf.where(tf.math.is_finite(target), result - target, 0.0) / spread) / 2
+    )
+
+
+_BY_KERNEL: dict[str, Loss] = {
+    "SOFTMAX": _divergence,
+    "LOG_SOFTMAX": lambda target, result: _divergence(tf.exp(target), tf.exp(result)),
+    "LOGISTIC": lambda p, q: _divergence(p, q) + _divergence(1 - p, 1 - q),
+}
