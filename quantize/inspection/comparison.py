@@ -1,0 +1,239 @@
+"""`compare`: a file against the float model that it was made from."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+import numpy as np
+
+from graph_transforms.files import write_atomically
+from quantize import progress, sources
+from quantize.data import Collected, collect
+from quantize.errors import DataError
+from quantize.inspection import sensitivity
+from quantize.inspection.remedies import LayerScore
+from quantize.inspection.scores import OutputScore, Scorer, labels_for
+from quantize.inspection.tables import table
+from quantize.inspection.tflite import File
+from quantize.inspection.twins import Twins
+from quantize.preparation import cover_program
+from quantize.settings import Rule, Settings
+from quantize.simulation.model import QuantizedModel
+
+MAX_SAMPLES = 5000
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """Where a model has several outputs, each single figure is that of the worst."""
+
+    path: str
+    samples: int
+    bytes: int
+    float_bytes: int  # Of the float model's weights.
+    peak_bytes: int  # Of activations that are in use at once.
+    latency_ms: float  # The median of one run, on one thread of this machine.
+    float_ops: int  # How many of the file's operators compute in float.
+    outputs: tuple[OutputScore, ...]
+    layers: tuple[LayerScore, ...] = ()  # In the order of execution.
+
+    @property
+    def sqnr(self) -> float:
+        return min(output.sqnr for output in self.outputs)
+
+    @property
+    def changed(self) -> float | None:
+        known = [y for y in self.outputs if y.is_classifier] or self.outputs
+        return max((y.changed for y in known if y.changed is not None), default=None)
+
+    @property
+    def _least_accurate(self) -> OutputScore:
+        return min(self.outputs, key=lambda y: 2 if y.accuracy is None else y.accuracy)
+
+    @property
+    def accuracy(self) -> float | None:
+        return self._least_accurate.accuracy
+
+    @property
+    def float_accuracy(self) -> float | None:
+        return self._least_accurate.float_accuracy
+
+    @property
+    def ranking(self) -> list[LayerScore]:
+        """The layers, with the one that itself costs most first."""
+        return sorted(self.layers, key=lambda layer: -layer.share)
+
+    @property
+    def rule(self) -> Rule | None:
+        """The rule that would mend the worst layer. Put it before any others."""
+        return self.ranking[0].rule if self.layers else None
+
+    def misses(
+        self,
+        *,
+        max_bytes: int | None = None,
+        max_changed: float | None = None,
+        min_accuracy: float | None = None,
+        min_sqnr: float | None = None,
+    ) -> list[str]:
+        """Returns a sentence for each limit that the file does not meet."""
+        missed = []
+        if max_bytes is not None and self.bytes > max_bytes:
+            missed.append(f"The file has {self.bytes:,} bytes, over the limit of {max_bytes:,}.")
+        if max_changed is not None:
+            if self.changed is None:
+                raise DataError("No output chooses a class, so none can change. Use min_sqnr.")
+            if self.changed > max_changed:
+                missed.append(
+                    f"{self.changed:.2%} of predictions changed, over the limit of "
+                    f"{max_changed:.2%}."
+                )
+        if min_accuracy is not None:
+            if self.accuracy is None:
+                raise DataError(
+                    "min_accuracy needs class labels that fit an output: (x, y), or `y` in an .npz "
+                    "file. Without them, use max_changed or min_sqnr."
+                )
+            if self.accuracy < min_accuracy:
+                missed.append(
+                    f"Top-1 is {self.accuracy:.2%}, under the limit of {min_accuracy:.2%}."
+                )
+        if min_sqnr is not None and self.sqnr < min_sqnr:
+            missed.append(f"SQNR is {self.sqnr:.1f} dB, under the limit of {min_sqnr:g} dB.")
+        return missed
+
+    def figures(self) -> list[str]:
+        """Returns a line for each output."""
+        lines = []
+        for y in self.outputs:
+            parts = [f"SQNR {y.sqnr:.1f} dB"]
+            if y.changed is not None:
+                what = "predictions" if y.is_classifier else "largest outputs"
+                parts.insert(0, f"{y.changed:.2%} of {what} changed")
+            if y.accuracy is not None:
+                parts.insert(0, f"top-1 {y.accuracy:.2%} (float {y.float_accuracy:.2%})")
+            if y.error is not None:
+                parts.insert(0, f"RMS error {y.error:.4g} (float {y.float_error:.4g})")
+            lines.append(f"{y.name}: {', '.join(parts)}")
+        return lines
+
+    def __str__(self) -> str:
+        kind = f"{self.float_ops} ops in float" if self.float_ops else "fully integer"
+        lines = [
+            f"{self.path}: {self.bytes:,} bytes (float weights {self.float_bytes:,}), {kind}",
+            f"  {self.latency_ms:.3g} ms a run, {self.peak_bytes:,} bytes of activations at most",
+            f"On {self.samples:,} samples:",
+            *(f"  {line}" for line in self.figures()),
+        ]
+        if self.layers:
+            rows = [
+                (f"{x.share:.1%}", f"{x.sqnr:.1f}", x.cause, x.kernel, x.width, x.name)
+                for x in self.ranking
+            ]
+            head = ("share", "SQNR", "cause", "kernel", "width", "layer")
+            lines += ["", table(head, rows, numeric=(0, 1))]
+        if self.rule:
+            worst, rule = self.ranking[0], json.dumps(self.rule.to_json())
+            lines += ["", f"{worst.name} costs most. {worst.advice}", f"  {rule}"]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def to_json(self) -> str:
+        figures = ("sqnr", "changed", "accuracy", "float_accuracy")
+        fields = {name: getattr(self, name) for name in figures} | dataclasses.asdict(self)
+        for entry, layer in zip(fields["layers"], self.layers):
+            entry["rule"] = layer.rule and layer.rule.to_json()
+        return json.dumps(fields, indent=2)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report as one self-contained page."""
+        from quantize.inspection import report  # Matplotlib takes a second to import.
+
+        write_atomically(path, report.page(self).encode())
+
+    def _repr_html_(self) -> str:
+        from quantize.inspection import report
+
+        return report.framed(self)
+
+
+def pair(model: Any, file: File, collected: Collected, **loading: Any) -> Twins:
+    if not isinstance(model, QuantizedModel):
+        program = sources.load(model, data_specs=collected.guess_specs(), training=False, **loading)
+    else:
+        program = model.program
+    samples = collected.fit_to(program.inputs, program.batch_size)
+    shapes = [x.shape[1:] for x in samples.inputs]
+    return Twins(*cover_program(program, Settings(allow_float=True), shapes), file, samples)
+
+
+def _score_outputs(twins: Twins) -> tuple[list[OutputScore], float]:
+    """Returns each output's figures, and the seconds of one run."""
+    runner, execution = twins.runner(), twins.execution()
+    names = [port.name for port in twins.program.outputs]
+    scorers: list[Scorer] = []
+    with progress.bar("Comparing", len(twins.samples)) as advance:
+        for batch in twins.batches(np.arange(len(twins.samples))):
+            size, count = batch.calls * twins.call_size, len(batch.rows)
+            results = map(np.asarray, runner.run(batch.inputs))
+            codes = twins.run_file(execution, batch, twins.outputs)
+            pairs = []
+            for y, stored, wanted, parts in zip(twins.cover.outputs, twins.outputs, results, codes):
+                both = wanted, stored.decode(twins.joined(y.name, parts, wanted.shape))
+                has_rows = twins.program.batch_size != 0 and wanted.shape[:1] == (size,)
+                last = wanted.shape[-1:] if wanted.size > size else ()
+                pairs.append(
+                    [(v if has_rows else v.reshape(size, -1, *last))[:count] for v in both]
+                )
+            if not scorers:
+                labels = labels_for(twins.samples.labels, names, [y.shape[1:] for y, _ in pairs])
+                scorers = [Scorer(name, y, own) for name, (y, _), own in zip(names, pairs, labels)]
+            for scorer, (wanted, actual) in zip(scorers, pairs):
+                scorer.add(wanted, actual, batch.rows)
+            advance(count)
+    return [scorer.score() for scorer in scorers], float(np.median(execution.seconds))
+
+
+def measure(twins: Twins) -> Comparison:
+    """Returns all figures but the layers'."""
+    outputs, seconds = _score_outputs(twins)
+    return Comparison(
+        path=twins.file.path,
+        samples=len(twins.samples),
+        bytes=len(twins.file.content),
+        float_bytes=sum(variable.value.nbytes for variable in twins.program.variables),
+        peak_bytes=twins.file.peak_bytes(),
+        latency_ms=seconds * 1000,
+        float_ops=len(twins.file.float_operators()),
+        outputs=tuple(outputs),
+    )
+
+
+def compare(
+    model: Any,
+    tflite: str | os.PathLike[str],
+    data: Any,
+    *,
+    layers: bool = True,
+    max_samples: int = MAX_SAMPLES,
+    **loading: Any,
+) -> Comparison:
+    """Runs a `.tflite` file and its float model on `data`, and finds where they part.
+
+    Args:
+      model: anything that `prepare` takes, or its result, which stands for its float source.
+      tflite: the path of a file that was made from the model, by any tool.
+      data: as for `prepare`. Labels add top-1 accuracy, or the error of a regression.
+      layers: whether to measure each layer whose tensor the file still has under its name.
+      max_samples: how many samples to use, by a seeded choice.
+      **loading: `inputs`, `input_shapes`, `outputs`, `feeds`, `signature` and `custom_objects`,
+        as they were for `prepare`.
+    """
+    twins = pair(model, File(tflite), collect(data, max_samples), **loading)
+    comparison = measure(twins)
+    scores = sensitivity.score_layers(twins)[0] if layers else ()
+    return dataclasses.replace(comparison, layers=tuple(scores))

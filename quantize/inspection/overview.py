@@ -1,0 +1,231 @@
+"""`inspect`: what a model will become, or what a file holds. It needs no data."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graph_transforms.attributes import Shape
+from quantize import sources
+from quantize.inspection import tflite
+from quantize.inspection.remedies import width_label
+from quantize.inspection.tables import table
+from quantize.kernels import KERNELS
+from quantize.kernels.expressions import Expr
+from quantize.kernels.steps import Step
+from quantize.litert.operators import FileTensor, Operator
+from quantize.planning.cover import FloatNode
+from quantize.planning.plan import Plan, make_plan
+from quantize.preparation import cover_program
+from quantize.program import Program
+from quantize.settings import Rules, Settings, read_rules
+from quantize.simulation.model import QuantizedModel
+from quantize.simulation.runner import Runner
+
+_OPEN_SIZE = 64  # Stands in for a size that varies. Few constants depend on one.
+# The bytes of the format's tables, less names and data.
+_FILE_BYTES, _OPERATOR_BYTES, _TENSOR_BYTES = 300, 30, 85
+_UNWRITTEN = ("IDENTITY", "FAKE_QUANT")
+_EDGES = {"TO_FLOAT": "DEQUANTIZE", "FROM_FLOAT": "QUANTIZE"}
+
+
+@dataclasses.dataclass(frozen=True)
+class End:
+    """An input or output. A file's integers stand for `scale * (code - zero_point)`."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    scale: float | None = None
+    zero_point: int | None = None
+
+    def __str__(self) -> str:
+        grid = f", scale {self.scale:.6g}, zero point {self.zero_point}" if self.scale else ""
+        return f"{self.name!r} {list(self.shape or ())} {self.dtype}{grid}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One operator. A layer that takes several has a row for each, under the same name."""
+
+    name: str
+    kernel: str
+    weight_bits: int | None
+    activation_bits: int | None  # None in float.
+    shape: Shape  # Of its result.
+    bytes: int  # Of the constants that it is the first to read.
+
+    @property
+    def width(self) -> str:
+        bits = self.activation_bits
+        return width_label(self.weight_bits, bits) if bits else "float"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Inspection:
+    inputs: tuple[End, ...]
+    outputs: tuple[End, ...]
+    layers: tuple[Layer, ...]
+    floats: tuple[FloatNode, ...]  # What stays float, and why.
+    bytes: int
+    is_estimate: bool  # Whether `bytes` is; a file's is exact.
+
+    def __str__(self) -> str:
+        rows = [
+            (x.kernel, x.width, str(list(x.shape or ())), f"{x.bytes:,}" if x.bytes else "", x.name)
+            for x in self.layers
+        ]
+        kind = f"{len(self.floats)} ops in float" if self.floats else "fully integer"
+        lines = [
+            *(f"input  {end}" for end in self.inputs),
+            *(f"output {end}" for end in self.outputs),
+            "",
+            table(("kernel", "width", "result", "bytes", "layer"), rows, numeric=(3,)),
+            "",
+            *(f"float: {node.op} at {node.name!r}: {node.reason}" for node in self.floats),
+            f"{len(rows)} ops, {'about ' * self.is_estimate}{self.bytes:,} bytes, {kind}",
+        ]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2)
+
+
+def inspect(
+    model: Any,
+    *,
+    weight_bits: int = 8,
+    activation_bits: int = 8,
+    per_channel: bool = True,
+    target: str = "litert",
+    rules: Rules = (),
+    **loading: Any,
+) -> Inspection:
+    """Lists what `prepare` would make of a model, or what its result or a `.tflite` file holds.
+
+    The keywords are those of `prepare`; `loading` has `inputs`, `input_shapes`, `outputs`, `feeds`,
+    `signature` and `custom_objects`. Calibration may still widen a few tensors to 16 bits.
+    """
+    if tflite.is_tflite(model):
+        return _of_file(tflite.File(model))
+    if isinstance(model, QuantizedModel):
+        return _of_plan(model.program, model.plan, stored_operands(model.runner()))
+    settings = Settings(weight_bits, activation_bits, per_channel, target, read_rules(rules), True)
+    program, cover = cover_program(sources.load(model, training=False, **loading), settings)
+    plan = make_plan(cover, settings)
+    runner = Runner(program, plan, {v.tensor: v.value for v in program.variables})
+    return _of_plan(program, plan, stored_operands(runner))
+
+
+def stored_operands(runner: Runner) -> dict[Expr, Any]:
+    """Returns the operands that the file stores, but for those that come from a layer's shape."""
+    program, cover = runner.program, runner.cover
+    batch = [
+        np.zeros([n or (_OPEN_SIZE if i else 1) for i, n in enumerate(port.shape)], port.dtype)
+        for port in program.inputs
+    ]
+    evaluate = runner.simulator(batch).evaluate
+    made = {y.name for step in cover.steps for y in step.outputs}
+    operands = (x for step in cover.steps for x in step.inputs if isinstance(x, Expr))
+    return {x: evaluate(x) for x in operands if made.isdisjoint(x.tensors())}
+
+
+class _Sizes:
+    """Adds up a file's bytes, with each constant stored once."""
+
+    def __init__(self, plan: Plan, constants: dict[Expr, Any]) -> None:
+        self._target, self._constants = plan.settings.target, constants
+        self._seen: set[Any] = set()
+        self.tables = _FILE_BYTES + _TENSOR_BYTES * len(plan.inputs)
+
+    def _is_new(self, key: Any) -> bool:
+        count = len(self._seen)
+        self._seen.add(key)
+        return len(self._seen) > count
+
+    def add(self, step: Step) -> int:
+        """Returns the bytes of the step's constants, with their scales."""
+        self.tables += _OPERATOR_BYTES + sum(_TENSOR_BYTES + len(y.name) for y in step.outputs)
+        weights, size = KERNELS[step.kernel].weights, 256 * (step.kernel == "LOOKUP")
+        for slot, operand in enumerate(step.inputs):
+            if not isinstance(operand, Expr) or not self._is_new((operand, step.bits)):
+                continue
+            self.tables += _TENSOR_BYTES + len(step.layer)
+            if (value := self._constants.get(operand)) is None:
+                continue
+            bits = step.bits if value.dtype == "float32" and step.kernel != "FLOAT" else 32
+            if weights and slot in (1, 2):
+                is_packed = step.weight_bits <= 4 and step.bits in weights.packed.get(
+                    self._target, ()
+                )
+                bits = step.bits * 4 if slot == 2 else 4 if is_packed else 8
+                scales = value.shape[-1] if step.per_channel else 1
+                size += 4 * scales
+                self.tables += 8 * scales * self._is_new(scales)  # Zero points are shared.
+            size += math.ceil(math.prod(value.shape) * bits / 8)
+        return size
+
+
+def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspection:
+    sizes = _Sizes(plan, constants)
+    layers = [
+        Layer(
+            step.layer,
+            "+".join(filter(None, [_EDGES.get(step.kernel, step.kernel), step.activation])),
+            step.weight_bits if KERNELS[step.kernel].weights else None,
+            None if step.kernel == "FLOAT" else step.bits,
+            step.outputs[0].shape,
+            sizes.add(step),
+        )
+        for step in plan.steps
+        if step.kernel not in _UNWRITTEN
+    ]
+    inputs, outputs = (
+        tuple(End(port.name, port.shape, port.dtype) for port in ports)
+        for ports in (program.inputs, program.outputs)
+    )
+    size = sizes.tables + sum(layer.bytes for layer in layers)
+    return Inspection(inputs, outputs, tuple(layers), plan.floats, size, is_estimate=True)
+
+
+def _of_file(file: tflite.File) -> Inspection:
+    def ends(tensors: Sequence[FileTensor]) -> tuple[End, ...]:
+        grids = [(float(t.scale[0]), t.zero_point) if t.is_quantized else () for t in tensors]
+        return tuple(
+            End(file.names[t], file.open_shapes[t], t.dtype, *grid)
+            for t, grid in zip(tensors, grids)
+        )
+
+    def name_of(op: Operator) -> str:
+        return op.outputs[0].name.partition(";")[0] if op.outputs else ""
+
+    floats, operators = dict.fromkeys(file.float_operators()), [*file.operators, *file.nested]
+    stored = collections.Counter[Operator]()
+    for tensor, op in {x: op for op in reversed(operators) for x in op.inputs}.items():
+        stored[op] += 0 if tensor.data is None else tensor.data.size
+    layers = []
+    for op in operators:
+        weights, tensors = tflite.weights_of(op), (*op.outputs, *op.inputs)
+        bits = next((tflite.bits_of(t) for t in tensors if t.is_quantized), 32)
+        layers.append(
+            Layer(
+                name_of(op),
+                tflite.kernel_of(op),
+                tflite.weight_bits(weights) if weights else None,
+                None if op in floats else bits,
+                op.outputs[0].shape if op.outputs else (),
+                stored[op],
+            )
+        )
+    reasons = (FloatNode(name_of(op), op.code, "the file gives it float tensors") for op in floats)
+    return Inspection(
+        ends(file.inputs), ends(file.outputs), (*layers,), (*reasons,), len(file.content), False
+    )

@@ -1,0 +1,214 @@
+"""Splits the error at a model's outputs among its layers, in time linear in the model.
+
+A layer's own error is what the file holds after it, less what the float layer makes of the file's
+inputs to it. The float model with all of those errors added is the file. One backward pass through
+it, with half of each added, carries the outputs' error back to every layer; its product with the
+layer's own error is that layer's cost. The costs add up to the whole, and a layer that was tuned to
+cancel earlier errors is not blamed for differing from float.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from quantize import progress
+from quantize.inspection import tflite
+from quantize.inspection.layers import Neighbours, Site, find_sites
+from quantize.inspection.remedies import LayerScore, Spread, remedy
+from quantize.inspection.scores import decibels, energy
+from quantize.inspection.twins import Batch, Twins
+from quantize.kernels.steps import Tensor
+
+# In activation values: how many a batch holds, and how many are looked at in all.
+_BATCH_VALUES, _TOTAL_VALUES = 2**24, 2**28
+_SAMPLES = (16, 512)
+_PLOTTED_VALUES = 8192
+_BINS = 48
+# Channel gains are taken for equalization if they explain all but this much of a layer's error.
+_UNEXPLAINED = 0.25
+
+
+class _Tally:
+    """One site's sums over all batches."""
+
+    def __init__(self, site: Site, is_output: bool) -> None:
+        self.site, self._is_output = site, is_output
+        self.limits = (-math.inf, math.inf)
+        if site.stored.is_quantized:
+            codes = np.iinfo(site.stored.dtype)
+            low, high = site.stored.decode(np.array([codes.min, codes.max])).tolist()
+            self.limits = low, high
+        self.signal = self.noise = self.cost = self.clipping_cost = 0.0
+        self._inner_noise = self._rounding_noise = 0.0
+        self._count = self._clipped = 0
+        self._moments: Any = 0.0
+        self._plotted: list[np.ndarray] = []
+
+    def _gains(self, exact: np.ndarray, held: np.ndarray) -> Any:
+        """Finds the factor by which the file scales each channel, to undo it in the next layer."""
+        if self._is_output or self.site.step is None or exact.ndim < 2 or not exact.size:
+            return 1.0
+        inside = (held > self.limits[0]) & (held < self.limits[1])
+        x, y = (np.reshape(v * inside, (-1, v.shape[-1])) for v in (exact, held))
+        products = [np.einsum("ij,ij->j", a, b) for a, b in ((x, x), (x, y), (y, y))]
+        self._moments = self._moments + np.array(products, np.float64)
+        xx, xy, yy = self._moments
+        gains = np.divide(xy, xx, out=np.ones_like(xx), where=(xy > 0) & (xx > 0))
+        before, after = (np.sum(yy - 2 * g * xy + g * g * xx) for g in (1, gains))
+        return gains.astype(np.float32) if after < _UNEXPLAINED * before else 1.0
+
+    def add(self, exact: np.ndarray, held: np.ndarray, reference: Any, plotted: int) -> Any:
+        """Returns the file's values in the float model's units, and the error of clipping."""
+        gains = self._gains(exact, held)
+        scaled, actual = exact * gains, held / gains
+        inside = np.clip(scaled, *self.limits)
+        stored = self.site.stored
+        step = float(stored.scale[0]) if stored.is_quantized else 0.0
+        self.signal += energy(reference)
+        self.noise += energy(actual - reference)
+        self._inner_noise += energy(held - inside)
+        self._rounding_noise += energy(np.rint(inside / step) * step - inside) if step else 0.0
+        self._count += scaled.size
+        self._clipped += np.count_nonzero(np.abs(scaled - inside) > step)
+        flat = scaled.ravel()
+        if flat.size:
+            chosen = np.random.default_rng(0).integers(flat.size, size=min(plotted, flat.size))
+            self._plotted += [flat[chosen], np.array([flat.min(), flat.max()])]
+        return actual, (inside - scaled) / gains
+
+    @property
+    def cause(self) -> str:
+        if self.clipping_cost > self.cost / 2 > 0:
+            return "clipping"
+        # An error in weights repeats across positions, so it costs more than noise of its size.
+        is_weights = self.site.weights and self._inner_noise > 1.5 * self._rounding_noise
+        return "weights" if is_weights else "rounding"
+
+    def spread(self) -> Spread | None:
+        if not self.site.stored.is_quantized or not self._plotted:
+            return None
+        values = np.concatenate(self._plotted)
+        values = values[np.isfinite(values)]
+        ends = (
+            min(values.min(initial=0), self.limits[0]),
+            max(values.max(initial=0), self.limits[1]),
+        )
+        counts, _ = np.histogram(values.astype(np.float64), _BINS, ends)
+        clipped = float(self._clipped / self._count)
+        return Spread(self.limits, (float(ends[0]), float(ends[1])), (*counts.tolist(),), clipped)
+
+
+class _Attribution:
+    def __init__(self, twins: Twins) -> None:
+        self.twins = twins
+        self.sites = find_sites(twins)
+        self._ends = self._find_ends()
+        self.tallies = {s.tensor: _Tally(s, s.tensor in self._ends) for s in self.sites}
+        self._runner, self._execution = twins.runner(), twins.execution(keep_all=True)
+
+    def _find_ends(self) -> list[Tensor]:
+        """Returns the last site before each output, which may be a class number or a mask."""
+        cover, paired = self.twins.cover, {site.tensor for site in self.sites}
+        wanted = set(cover.outputs[: len(self.twins.program.outputs)])
+        for step in reversed(cover.steps):
+            if not (wanted.intersection(step.outputs) <= paired):
+                wanted.update(step.tensors)
+        return [site.tensor for site in self.sites if site.tensor in wanted]
+
+    def _forward(
+        self, batch: Batch, inputs: Mapping[Tensor, Any], alter: Callable[[Tensor, Any], Any]
+    ) -> None:
+        """Runs the float model, with each site's value replaced by what `alter` returns."""
+        simulator = self._runner.simulator(batch.inputs)
+
+        def keep(tensor: Tensor, value: Any) -> None:
+            value = alter(tensor, value) if tensor in self.tallies else value
+            simulator.values[tensor.name] = tf.convert_to_tensor(value)
+
+        for tensor in self.twins.cover.inputs:
+            keep(tensor, inputs[tensor])
+        for step in self.twins.cover.steps:
+            for tensor, value in zip(step.outputs, simulator.run(step)):
+                keep(tensor, value)
+        simulator.values.clear()
+
+    def add(self, batch: Batch, plotted: int) -> None:
+        floats: dict[Tensor, Any] = {}
+        self._runner.run(batch.inputs, floats.__setitem__)
+        stored = [site.stored for site in self.sites]
+        codes = dict(zip(self.tallies, self.twins.run_file(self._execution, batch, stored)))
+        own, clipping, gaps, halfway = {}, {}, {}, {}
+
+        def as_in_file(tensor: Tensor, value: Any) -> Any:
+            tally, exact, reference = self.tallies[tensor], value.numpy(), floats[tensor].numpy()
+            held = tally.site.stored.decode(
+                self.twins.joined(tensor.name, codes[tensor], exact.shape)
+            )
+            # A mask's infinities are no error of the file's.
+            exact, reference = (np.where(np.isfinite(v), v, held) for v in (exact, reference))
+            actual, clipping[tensor] = tally.add(exact, held, reference, plotted)
+            own[tensor] = actual - exact
+            if tensor in self._ends:
+                gaps[tensor] = (actual - reference) * (len(batch.rows) / (energy(reference) or 1))
+            return actual
+
+        def half_added(tensor: Tensor, value: Any) -> Any:
+            halfway[tensor] = value + own[tensor] / 2
+            tape.watch(halfway[tensor])
+            return halfway[tensor]
+
+        self._forward(batch, floats, as_in_file)
+        with tf.GradientTape() as tape:
+            self._forward(batch, floats, half_added)
+            total = sum(tf.reduce_sum(halfway[y] * gap) for y, gap in gaps.items())
+        for tensor, gradient in zip(halfway, tape.gradient(total, list(halfway.values()))):
+            if gradient is not None:
+                slope = np.nan_to_num(tf.convert_to_tensor(gradient), posinf=0, neginf=0)
+                self.tallies[tensor].cost += float(np.vdot(slope, own[tensor]))
+                self.tallies[tensor].clipping_cost += float(np.vdot(slope, clipping[tensor]))
+
+
+def score_layers(twins: Twins) -> tuple[list[LayerScore], list[Site]]:
+    """Returns the figures for each paired layer, and its site, in the order of execution."""
+    attribution = _Attribution(twins)
+    if not attribution.sites:
+        return [], []
+    values = max(1, sum(map(math.prod, twins.shapes.values())))
+    total = len(twins.samples)
+    count = min(total, int(np.clip(_TOTAL_VALUES * twins.call_size // values, *_SAMPLES)))
+    # A stateful model's samples follow one another; other data may be sorted by class.
+    rows = np.arange(count) if twins.program.states else np.arange(count) * total // count
+    with progress.bar("Ranking layers", count) as advance:
+        for batch in twins.batches(rows, _BATCH_VALUES // values):
+            attribution.add(batch, math.ceil(_PLOTTED_VALUES * len(batch.rows) / count))
+            advance(len(batch.rows))
+    return _scores(list(attribution.tallies.values()), twins), attribution.sites
+
+
+def _scores(tallies: Sequence[_Tally], twins: Twins) -> list[LayerScore]:
+    whole = sum(max(tally.cost, 0) for tally in tallies) or 1.0
+    numbers = {tally.site: i for i, tally in enumerate(tallies)}
+    neighbours = Neighbours(twins.cover.steps)
+    scores = []
+    for tally in tallies:
+        site, weights = tally.site, tally.site.weights
+        score = LayerScore(
+            name=site.name,
+            kernel=site.kernel,
+            weight_bits=tflite.weight_bits(weights) if weights else None,
+            activation_bits=tflite.bits_of(site.stored),
+            share=max(tally.cost, 0) / whole,
+            sqnr=decibels(tally.signal, tally.noise),
+            cause=tally.cause,
+            sources=tuple(numbers[source] for source in site.sources),
+            spread=tally.spread(),
+        )
+        rule, advice = remedy(score, site, neighbours.around(site))
+        scores.append(dataclasses.replace(score, rule=rule, advice=advice))
+    return scores
