@@ -115,19 +115,19 @@ def _transform(options: flags.FlagValues, arguments: list[str]) -> None:
 def transform_graph(argv: Sequence[str] | None = None) -> int:
     """Runs the transform_graph command, and returns its exit status."""
     options = flags.FlagValues()
-    for define, name, default, text in (
-        (flags.DEFINE_string, "in_graph", "", _MODEL_HELP),
-        (flags.DEFINE_string, "out_graph", "", "The GraphDef file to write."),
-        (flags.DEFINE_list, "inputs", [], "The nodes or tensors that will be fed, with commas."),
-        (flags.DEFINE_list, "outputs", [], "The nodes or tensors that will be fetched."),
-        (flags.DEFINE_string, "transforms", "", "The transforms, as in 'a b(key=value) c'."),
-        (flags.DEFINE_bool, "output_as_text", False, "Write a text GraphDef."),
-        (flags.DEFINE_bool, "explain", False, "Print what each rule did, or why it declined."),
-        (flags.DEFINE_string, "dump_graphviz", "", "A folder for before.dot and after.dot."),
-        (flags.DEFINE_list, "plugins", [], "Python files or modules that register transforms."),
-        (flags.DEFINE_bool, "list_transforms", False, "List the transforms, and exit."),
-    ):
-        define(name, default, text, flag_values=options)
+    text = functools.partial(flags.DEFINE_string, default="", flag_values=options)
+    names = functools.partial(flags.DEFINE_list, default="", flag_values=options)
+    switch = functools.partial(flags.DEFINE_bool, default=False, flag_values=options)
+    text("in_graph", help=_MODEL_HELP)
+    text("out_graph", help="The GraphDef file to write.")
+    names("inputs", help="The nodes or tensors that will be fed, with commas between them.")
+    names("outputs", help="The nodes or tensors that will be fetched.")
+    text("transforms", help="The transforms, as in 'a b(key=value) c'.")
+    switch("output_as_text", help="Write a text GraphDef.")
+    switch("explain", help="Print what each rule did, or why it declined.")
+    text("dump_graphviz", help="A folder for before.dot and after.dot.")
+    names("plugins", help="Python files or modules that register transforms.")
+    switch("list_transforms", help="List the transforms and their parameters, and exit.")
     main = functools.partial(_transform, options)
     return commands.run(main, options, _TRANSFORM_USAGE, argv, _FAILURE_STATUS)
 

@@ -13,7 +13,7 @@ from graph_transforms.errors import GraphError
 from graph_transforms.graph import Graph, Node, Value
 
 DEFAULT_MAX_BYTES = 10 * 2**20
-_LIKE = {"ZerosLike": np.zeros, "OnesLike": np.ones}
+_LIKE: dict[str, Callable[..., np.ndarray]] = {"ZerosLike": np.zeros, "OnesLike": np.ones}
 _SHAPE_READERS = symbolic.SHAPE_OPS | set(_LIKE)
 
 
@@ -159,7 +159,7 @@ class _Folder:
         return changed
 
     def _known_outputs(self, node: Node, sizes: symbolic.Sizes) -> dict[int, np.ndarray]:
-        arrays = {}
+        arrays: dict[int, np.ndarray] = {}
         for value in node.used_outputs:
             dtype = value.dtype
             if dtype is None or shapes.element_count(value.shape) is None:

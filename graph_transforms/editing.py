@@ -18,6 +18,13 @@ def is_output(graph: Graph, node: Node) -> bool:
     return any(use.node is graph.sink for value in node.used_outputs for use in value.uses)
 
 
+def wait_for(node: Node, others: Sequence[Node]) -> None:
+    """Adds control inputs, but for those that a data input implies."""
+    if others:
+        read = () if node.op in signatures.MERGES else {value.node for value in node.inputs}
+        node.add_control_inputs(other for other in others if other not in read)
+
+
 def obstacle_to_bypass(graph: Graph, node: Node) -> str | None:
     """Returns why the node's readers cannot read its first input instead, if they cannot."""
     if is_output(graph, node):
@@ -26,6 +33,9 @@ def obstacle_to_bypass(graph: Graph, node: Node) -> str | None:
         return "it has no input for each output that is read"
     if node.control_users and node.inputs[0].node.op in signatures.SWITCHES:
         return "it marks a branch"  # A Switch itself runs whichever branch is taken.
+    if "Conv" in node.inputs[0].node.op and any(n.op == "Const" for n in node.control_users):
+        # TensorFlow would fuse the convolution with a bias that waits for it, into a cycle.
+        return "a constant would wait for a convolution"
     if node.control_inputs and any(n.op in signatures.MERGES for n in node.consumers):
         return "a Merge cannot take over its control inputs"
     return None
@@ -36,8 +46,9 @@ def bypass(graph: Graph, node: Node) -> None:
     source, waits = node.inputs[0], node.control_inputs
     for reader, slot in list(node.output().uses):
         reader.set_input(slot, source)
-        reader.add_control_inputs(waits)
-    node.hand_over_control_users([source.node, *waits])
+        wait_for(reader, waits)
+    for user in node.control_users:
+        wait_for(user, [source.node, *waits])
     graph.remove([node])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,7 @@ from graph_transforms.nodes import NodeDef as NodeDef
 from graph_transforms.nodes import Use as Use
 from graph_transforms.nodes import Value as Value
 
-GraphDef = tf.compat.v1.GraphDef
+GraphDef: TypeAlias = tf.compat.v1.GraphDef
 
 CONTROL = -1  # The port in the parsed name of a control input.
 

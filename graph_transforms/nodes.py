@@ -7,7 +7,7 @@ request, so weights are not touched until a rule reads them.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,7 @@ from graph_transforms import attributes
 from graph_transforms.attributes import AttrValue, Shape
 from graph_transforms.errors import GraphError
 
-NodeDef = tf.compat.v1.NodeDef
+NodeDef: TypeAlias = tf.compat.v1.NodeDef
 
 _REQUIRED: Any = object()
 

@@ -198,7 +198,8 @@ class _Driver:
             new.node.device, is_forwarded = root.device, True
         else:
             is_forwarded = False
-        new.node.add_control_inputs(waits)
+        if not any(use.node in added for use in old.uses):  # Otherwise the root still waits.
+            editing.wait_for(new.node, waits)
         new.node.specs = new.node.specs or root.specs[:1]
         old.replace_uses(new, readers)
         self.pass_name(root, new.node)

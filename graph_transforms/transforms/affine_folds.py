@@ -57,7 +57,9 @@ def _chain(value: Value, channels: Channels, kinds: Collection[str]) -> list[Lin
 
 
 def _reduce(links: Sequence[Link], count: int) -> tuple[np.ndarray | None, np.ndarray | None] | str:
-    vectors = {v: np.ravel(v.constant).astype(np.float64) for link in links for v in link.operands}
+    vectors = {
+        v: np.asarray(v.constant, np.float64).ravel() for link in links for v in link.operands
+    }
     if any(vector.size not in (1, count) for vector in vectors.values()):
         return "an operand does not have one number for each channel"
     with np.errstate(all="ignore"):
@@ -138,7 +140,10 @@ def _fold_chain(graph: Graph, layer: _Layer, links: list[Link], parts: list[Line
         editing.replace_constant(graph, part.node, part.weight_slot, np.asarray(array))
     last = links[-1].node
     operands = _neutralise(links, layer.value)
-    if bias is not None:
+    if bias is None:
+        waits = set(editing.waits_of_constants([layer.linear.weights]))
+        editing.wait_for(last, [n for n in editing.waits_of_constants(operands) if n not in waits])
+    else:
         _become_shift(graph, last, dataclasses.replace(layer, value=last.inputs[0]), bias, operands)
     _drop_links(graph, links[:-1], operands)
     if bias is None:

@@ -82,10 +82,10 @@ def _obstacle(node: Node) -> str | None:
             return "the eight-bit op has no groups, dilation or unequal strides"
     if node.op in ("Add", "AddV2", "Mul") and not _broadcasts_simply(node):
         return "the eight-bit op cannot broadcast these shapes"
-    if node.op == "ConcatV2" and node.inputs[-1].constant is None:
-        return "its axis is not constant"
-    if node.op == "ConcatV2" and np.any(node.inputs[-1].constant < 0) and not node.output().shape:
-        return "its axis is negative and its rank unknown"
+    if node.op == "ConcatV2":
+        axis = node.inputs[-1].constant
+        if axis is None or (axis < 0 and not node.output().shape):
+            return "its axis is not known"
     return None
 
 
@@ -126,8 +126,8 @@ class _Quantizer:
             return list(source.inputs)
         if value not in self.triples:
             graph, stem = self.graph, f"{reader.name}_eightbit/{value.node.name}"
-            flat_shape = self.constant(f"{stem}/reshape_dims", np.int32([-1]), value)
-            axes = self.constant(f"{stem}/reduction_dims", np.int32([0]), value)
+            flat_shape = self.constant(f"{stem}/reshape_dims", np.array([-1], np.int32), value)
+            axes = self.constant(f"{stem}/reduction_dims", np.array([0], np.int32), value)
             flat = graph.add("Reshape", f"{stem}/reshape", [value, flat_shape], T=tf.float32)
             ends = [
                 graph.add(op, f"{stem}/{op.lower()}", [flat.output(), axes], T=tf.float32).output()
@@ -186,7 +186,7 @@ class _Quantizer:
         given = [v.constant for v in node.inputs[1:]] or [node.attr("min"), node.attr("max")]
         if any(end is None for end in given) or node.attr("num_bits") != 8:
             return
-        low, high = (float(end) for end in given)
+        low, high = (np.asarray(end).item() for end in given)
         if node.attr("narrow_range"):  # 255 levels: the one below them goes unused.
             if x.constant is None or x.constant.min() < low:
                 return

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from graph_transforms import affine
+from graph_transforms import affine, shapes
 from graph_transforms.affine import Channels
 from graph_transforms.graph import Node, Value
 
@@ -108,9 +108,8 @@ def channels_through(node: Node, x: Value, channels: Channels) -> Channels | Non
     if node.inputs[0] is not x:
         return None
     if node.op == "BatchToSpaceND":
-        block = node.inputs[1].shape
-        is_clear = block is not None and block[0] is not None
-        return channels if is_clear and block[0] < channels.rank + channels.axis else None
+        blocked = shapes.element_count(node.inputs[1].shape)  # The axes from 1 to this one move.
+        return channels if blocked and blocked < channels.rank + channels.axis else None
     if node.op == "Squeeze" and x.node.op not in _PRODUCTS:
         axes = {axis % channels.rank - channels.rank for axis in node.attr("squeeze_dims")}
         if axes and channels.axis not in axes:

@@ -17,7 +17,7 @@ _VARIABLES = ("Variable", "VariableV2")
 def _column_behind(gather: Node) -> Node | None:
     if gather.op not in ("Gather", "GatherV2") or gather.attr("batch_dims", 0):
         return None
-    if gather.op == "GatherV2" and not np.array_equal(gather.inputs[2].constant, 0):
+    if gather.op == "GatherV2" and gather.inputs[2].constant != 0:
         return None
     source = gather.inputs[0].node
     while source.op == "Identity":

@@ -64,6 +64,19 @@ def _identity(graph: Graph, match: Match) -> Value | str | None:
     return node.inputs[0] if node.is_used else None
 
 
+@rule(Pattern("IdentityN"))
+def _identities(graph: Graph, match: Match) -> Value | None:
+    node = match.root.node
+    if not node.is_read or node.control_inputs or node.control_users:
+        return None
+    if editing.is_output(graph, node):
+        return node.inputs[0] if len(node.inputs) == 1 else None
+    for value in node.used_outputs:
+        value.replace_uses(node.inputs[value.index])
+    graph.discard([node])
+    return match.root
+
+
 @rule(Pattern("|".join(_PASSES_ON)))
 def _passes_input_on(graph: Graph, match: Match) -> Value | None:
     node = match.root.node
@@ -104,6 +117,7 @@ def _inverse_transposes(graph: Graph, match: Match) -> Value | None:
 
 RULES: list[Rule] = [
     _identity,
+    _identities,
     _passes_input_on,
     _one_piece,
     _neutral_operand,

@@ -30,7 +30,7 @@ def _float_constants(
             context.note(f"left {node.name}: it holds NaN or infinity")
 
 
-def _round_half_away(x: np.ndarray) -> np.ndarray:
+def _round_half_away(x: np.ndarray | float) -> np.ndarray:
     return np.trunc(x + np.copysign(0.5, x))
 
 
@@ -42,7 +42,7 @@ def quantize_weights(graph: Graph, context: Context, minimum_size: int = 1024) -
             continue
         low, high = min(float(array.min()), 0.0), max(float(array.max()), 0.0)
         high = high if high > low else 1.0
-        scale = np.float64(255 / (high - low))
+        scale = 255 / (high - low)
         steps = _round_half_away(array.astype(np.float64) * scale) - _round_half_away(low * scale)
         stored = np.asarray(np.clip(steps, 0, 255), np.uint8).view(tf.quint8.as_numpy_dtype)
         parts = {"const": stored, "min": np.float32(low), "max": np.float32(high)}

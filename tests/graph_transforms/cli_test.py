@@ -20,15 +20,6 @@ from tests.graph_transforms import support
 from tests.graph_transforms.support import batch_norm, build, conv, ops, run, v1, weights
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-PLUGIN = """
-import graph_transforms as gt
-
-@gt.register
-def relu_to_elu(graph, context):
-    for node in graph:
-        if node.op == "Relu":
-            node.op = "Elu"
-"""
 
 
 def call(command, *arguments, **flags):
@@ -100,11 +91,14 @@ class CliTest(support.TransformTest, parameterized.TestCase):
         dot = gt.to_dot(v1.GraphDef(node=[{"name": 'a"];\n\\N&', "op": "Mine"}]))
         self.assertIn(r'n0 [label="a\"]; \\N&amp;\nMine"];', dot)
 
-    def test_plugin(self):
-        (self.folder / "mine.py").write_text(PLUGIN)
-        self.addCleanup(registry.TRANSFORMS.pop, "relu_to_elu")
-        self.transform(plugins=self.folder / "mine.py", transforms="relu_to_elu")
-        self.assertIn("Elu", ops(gt.read_graph(self.target)))
+    def test_plugin_from_the_manual(self):
+        manual = (ROOT / "docs" / "graph-transforms.md").read_text()
+        (self.folder / "mine.py").write_text(manual.split("# mine.py")[1].split("```")[0])
+        self.addCleanup(registry.TRANSFORMS.pop, "use_relu6")
+        gt.write_graph(self.source, build(lambda x: tf.minimum(6.0, tf.nn.relu(x), name="y")))
+        self.transform(plugins=self.folder / "mine.py", transforms="use_relu6")
+        self.assertEqual(ops(gt.read_graph(self.target)), {"Placeholder": 1, "Relu6": 1})
+        self.assertEmpty([name for name in registry.TRANSFORMS if name not in manual])
         self.assertIn(
             "remove_nodes(op*, max_inputs)", call("transform_graph", "--list_transforms")[1]
         )

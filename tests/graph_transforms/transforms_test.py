@@ -81,7 +81,9 @@ class StructureTest(support.TransformTest):
 
     def test_trivial_ops(self):
         def function(x):
-            x = raw.Reshape(tensor=tf.stop_gradient(x) * 1 - 0, shape=[2, 6, 6, 3])
+            x = raw.Reshape(
+                tensor=tf.identity_n([-x, tf.stop_gradient(x)])[1] * 1 - 0, shape=[2, 6, 6, 3]
+            )
             x = raw.Cast(x=tf.pad(tf.tile(x, [1] * 4), [[0, 0]] * 4), DstT=tf.float32)
             x = raw.Concat(concat_dim=0, values=[tf.split(x, 1)[0], x])
             return 0 - (tf.slice(x, [0] * 4, [-1, 6, 6, 3]) + np.zeros((2, 1, 1, 1, 1), np.float32))
