@@ -33,9 +33,6 @@ def obstacle_to_bypass(graph: Graph, node: Node) -> str | None:
         return "it has no input for each output that is read"
     if node.control_users and node.inputs[0].node.op in signatures.SWITCHES:
         return "it marks a branch"  # A Switch itself runs whichever branch is taken.
-    if "Conv" in node.inputs[0].node.op and any(n.op == "Const" for n in node.control_users):
-        # TensorFlow would fuse the convolution with a bias that waits for it, into a cycle.
-        return "a constant would wait for a convolution"
     if node.control_inputs and any(n.op in signatures.MERGES for n in node.consumers):
         return "a Merge cannot take over its control inputs"
     return None
@@ -106,6 +103,22 @@ def constant_beside(graph: Graph, name: str, array: np.ndarray, anchor: Value | 
         source = anchor.node.constant_source()
         value.node.add_control_inputs(waits_of_constants([anchor]) if source else [anchor.node])
     return value
+
+
+def untangle_biases(graph: Graph) -> None:
+    """Gives a new bias to each BiasAdd whose constant has come to wait for its convolution.
+
+    TensorFlow's oneDNN pass fuses the two ops, which would make that edge a cycle.
+    """
+    for node in [node for node in graph.nodes.values() if node.op == "BiasAdd"]:
+        conv, bias = node.inputs[0].node, node.inputs[-1]
+        if "Conv" not in conv.op or not conv.control_users or (array := bias.constant) is None:
+            continue
+        if conv in (waits := waits_of_constants([bias])):
+            new = constant_beside(graph, f"{node.name}/bias", array, conv.inputs[1])
+            new.node.add_control_inputs(other for other in waits if other is not conv)
+            node.set_input(1, new)
+            graph.discard([bias.node])
 
 
 def replace_constant(graph: Graph, node: Node, slot: int, array: np.ndarray) -> None:

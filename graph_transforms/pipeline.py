@@ -99,6 +99,7 @@ def _check_declared(graph: Graph, names: Iterable[str]) -> None:
                 raise GraphError(f"There is no tensor {name!r}: that node has {count} outputs.")
 
 
+@_collector_paused()
 def run(
     graph_def: GraphDef,
     inputs: Sequence[str],
@@ -107,18 +108,18 @@ def run(
     explain: Callable[[str], None] | None = None,
 ) -> GraphDef:
     """Applies planned calls, and returns a new GraphDef."""
-    with _collector_paused():
-        graph = Graph(graph_def)
-        unseen = [*inputs, *outputs]
-        for position in range(len(calls) + 1):
-            if not any(call.transform.name in _NAME_MAKERS for call in calls[position:]):
-                _check_declared(graph, unseen)
-            unseen = [name for name in unseen if not _present(graph, [name])]
-            if position < len(calls):
-                # Until every output is known, nothing may be pruned.
-                known = () if set(unseen) & set(outputs) else _present(graph, outputs)
-                graph = _run_call(graph, calls[position], _present(graph, inputs), known, explain)
-        return graph.to_graph_def()
+    graph = Graph(graph_def)
+    unseen = [*inputs, *outputs]
+    for position in range(len(calls) + 1):
+        if not any(call.transform.name in _NAME_MAKERS for call in calls[position:]):
+            _check_declared(graph, unseen)
+        unseen = [name for name in unseen if not _present(graph, [name])]
+        if position < len(calls):
+            # Until every output is known, nothing may be pruned.
+            known = () if set(unseen) & set(outputs) else _present(graph, outputs)
+            graph = _run_call(graph, calls[position], _present(graph, inputs), known, explain)
+    editing.untangle_biases(graph)
+    return graph.to_graph_def()
 
 
 def _run_call(

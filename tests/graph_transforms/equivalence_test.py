@@ -132,7 +132,7 @@ class EquivalenceTest(support.TransformTest, parameterized.TestCase):
                     if " " not in recipe:
                         self.assertSameGraph(result, ours(result, recipe, feeds, [output]))
 
-    @parameterized.parameters(*range(10), 33, 151)
+    @parameterized.parameters(*range(10), 33, 151, 187)
     def test_random_graph(self, seed):
         mixed = " ".join(random.Random(seed).sample(PRESERVING, 12))
         x = weights(2 if seed % 3 else 1, 6, 6, 3)
