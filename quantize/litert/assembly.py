@@ -15,9 +15,14 @@ from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
 from quantize.simulation.quantizers import Quantized
 from quantize.simulation.simulator import Simulator
 
+_EDGES = {"TO_FLOAT": "DEQUANTIZE", "FROM_FLOAT": "QUANTIZE"}
+
 
 def assemble(simulator: Simulator) -> FileGraph:
-    """Returns the file for a simulator that has run every step once, and kept its values."""
+    """Returns the file for a simulator that has run every step once, and kept its values.
+
+    Each float island is one operator, "FLOAT", until `converter.splice` replaces it.
+    """
     plan, assembler = simulator.plan, _Assembler(simulator)
     inputs = [assembler.activation(tensor) for tensor in plan.inputs]
     for step in plan.steps:
@@ -37,7 +42,7 @@ class _Assembler:
 
     def activation(self, tensor: Tensor) -> FileTensor:
         shape = tuple(self.simulator.values[tensor.name].shape)
-        made = FileTensor(tensor.name.removesuffix(":0"), shape, tensor.dtype)
+        made = FileTensor(tensor.name.removesuffix(":0"), shape, tf.as_dtype(tensor.dtype).name)
         if tensor.is_real:
             number = self.simulator.plan.range_numbers[tensor.name]
             made.dtype = f"int{self.simulator.plan.ranges[number].bits}"
@@ -56,6 +61,10 @@ class _Assembler:
         outputs = [self.activation(tensor) for tensor in step.outputs]
         if step.kernel == "LOOKUP":
             self._look_up(step, *inputs, *outputs)
+        elif step.kernel == "FLOAT":
+            self.operators.append(Operator("FLOAT", inputs, outputs, {"step": step}))
+        elif step.kernel in _EDGES:
+            self.operators.append(Operator(_EDGES[step.kernel], inputs, outputs))
         elif step.kernel == "FROM_INTEGER":
             code = "QUANTIZE" if step.bits == 8 else "CAST"
             self.operators.append(Operator(code, inputs, outputs))

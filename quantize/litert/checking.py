@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,13 +10,19 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from graph_transforms.commands import silenced_stderr
 from quantize.errors import ExportError
-from quantize.kernels import KERNELS
+from quantize.kernels import KERNELS, island
 from quantize.kernels.steps import Step
+from quantize.kernels.table import as_builtin
 from quantize.litert.operators import FileGraph, FileTensor
 from quantize.simulation.simulator import Simulator
 
+# An island's error may be this share of its result's size, or affect this share of its integers.
+FLOAT_TOLERANCE = 0.01
+# Ops with several right results: rounding makes scores equal, and runtimes order ties differently.
+_UNSETTLED = re.compile(r".*(NonMaxSuppression|TopK|Random|Multinomial|TruncatedNormal).*")
 
-def _invoke(content: bytes, inputs: Sequence[np.ndarray], keep_all: bool) -> Interpreter:
+
+def invoke(content: bytes, inputs: Sequence[np.ndarray], keep_all: bool = False) -> Interpreter:
     """Runs the file once: as users do, or on the built-in kernels with every tensor kept."""
     kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if keep_all else OpResolverType.AUTO
     try:
@@ -25,8 +32,12 @@ def _invoke(content: bytes, inputs: Sequence[np.ndarray], keep_all: bool) -> Int
                 experimental_op_resolver_type=kernels,
                 experimental_preserve_all_tensors=keep_all,
             )
+            details = interpreter.get_input_details()
+            for detail, array in zip(details, inputs):
+                if tuple(detail["shape"]) != array.shape:
+                    interpreter.resize_tensor_input(detail["index"], array.shape, strict=True)
             interpreter.allocate_tensors()
-            for detail, array in zip(interpreter.get_input_details(), inputs):
+            for detail, array in zip(details, inputs):
                 interpreter.set_tensor(detail["index"], array)
             interpreter.invoke()
     except (RuntimeError, ValueError) as error:
@@ -54,10 +65,10 @@ def check(content: bytes, graph: FileGraph, simulator: Simulator) -> tuple[int, 
     LiteRT's built-in kernels; the outputs are judged under XNNPACK, its default.
     """
     plan, values = simulator.plan, simulator.values
-    inputs = [x.encode(values[tensor.name]) for x, tensor in zip(graph.inputs, plan.inputs)]
+    inputs = [x.encode(values[t.name].numpy()) for x, t in zip(graph.inputs, plan.inputs)]
     numbers = {tensor: i for i, tensor in enumerate(graph.tensors)}
 
-    interpreter = _invoke(content, inputs, keep_all=False)
+    interpreter = invoke(content, inputs)
     gaps = [np.zeros(0)]
     for tensor, outer in zip(plan.outputs, graph.outputs):
         inner = graph.simulated[tensor.name]
@@ -66,17 +77,21 @@ def check(content: bytes, graph: FileGraph, simulator: Simulator) -> tuple[int, 
             gaps.append(_steps_apart(inner, codes, values[tensor.name].numpy()).ravel())
     every_gap = np.concatenate(gaps)
 
-    interpreter = _invoke(content, inputs, keep_all=True)
+    interpreter = invoke(content, inputs, keep_all=True)
     worst = 0
     for step in plan.steps:
-        for tensor, simulated in zip(step.outputs, simulator.run(step)):
+        for tensor, simulated in zip(step.outputs, simulator.run(as_builtin(step))):
             stored = graph.simulated[tensor.name]
-            if stored in numbers and stored.shape.count(0) == 0:
-                codes = interpreter.get_tensor(numbers[stored])
-                gap = int(_steps_apart(stored, codes, simulated.numpy()).max(initial=0))
+            if stored not in numbers or simulated.shape.num_elements() == 0:
+                continue
+            codes = interpreter.get_tensor(numbers[stored])
+            if step.kernel == "FLOAT" or tensor.dtype == island.UNROUNDED:
+                judge_float(step, codes, simulated.numpy())
+            else:
+                gap = int(_steps_apart(stored, codes, simulated.numpy()).max())
                 _judge(step, gap, tensor.is_real)
                 worst = max(worst, gap)
-                simulator.admit(tensor, stored.decode(codes))
+            simulator.admit(tensor, stored.decode(codes))
     return worst, float(every_gap.sum() / max(every_gap.size, 1))
 
 
@@ -88,3 +103,29 @@ def _judge(step: Step, gap: int, is_real: bool) -> None:
             f"where {allowed} is allowed, so the file was not written. A rule can keep the layer "
             "float, or give it another width."
         )
+
+
+def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    if expected.dtype.kind not in "fc":
+        return bool(np.count_nonzero(actual != expected) <= FLOAT_TOLERANCE * expected.size)
+    finite = np.isfinite(expected)
+    error = np.linalg.norm((actual[finite] - expected[finite]).astype(complex))
+    size = np.linalg.norm(expected[finite].astype(complex))
+    return bool(error <= FLOAT_TOLERANCE * size + 1e-5 * np.sqrt(expected.size))
+
+
+def judge_float(step: Step, actual: np.ndarray, expected: np.ndarray) -> None:
+    """Raises an error unless a float step gave in LiteRT what it gives in TensorFlow."""
+    if _agree(np.asarray(actual), np.asarray(expected)):
+        return
+    if step.kernel == "FLOAT":
+        graph = island.view(step.attrs)
+        inner = (node for function in graph.library.function for node in function.node_def)
+        if any(_UNSETTLED.fullmatch(node.op) for node in (*graph, *inner)):
+            return
+    raise ExportError(
+        f"In LiteRT, the float ops at {step.layer!r} do not give what they give in TensorFlow, so "
+        "the file was not written. Cut them off with `inputs` and `outputs`."
+    )

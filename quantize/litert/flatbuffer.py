@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import re
 from collections.abc import Callable
@@ -13,12 +14,17 @@ from ai_edge_litert import schema_py_generated as schema
 
 from quantize.errors import ExportError
 from quantize.kernels import KERNELS
-from quantize.litert.operators import FileGraph, FileTensor, Operator
+from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator
 
 ALIGNMENT = 16
 MAX_BYTES = 2**31 - 1
 SIGNATURE = "serving_default"
-_ENUMS = {"padding": schema.Padding, "mode": schema.MirrorPadMode, "output_type": schema.TensorType}
+_ENUMS = {
+    "padding": schema.Padding,
+    "mode": schema.MirrorPadMode,
+    "output_type": schema.TensorType,
+    "out_type": schema.TensorType,
+}
 
 
 class _Shared:
@@ -50,7 +56,8 @@ def _bytes_of(tensor: FileTensor) -> np.ndarray:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, graphs: list[FileGraph]) -> None:
+        self.graphs = graphs
         self.buffers: list[Any] = [schema.BufferT()]
         self.codes: dict[str, Any] = {}
         self._buffer_numbers: dict[bytes, int] = {}
@@ -88,27 +95,48 @@ class _Encoder:
         return self._buffer_numbers[digest]
 
     def tensor(self, tensor: FileTensor, name: str) -> Any:
-        table = schema.TensorT()
-        table.name, table.hasRank = name, True
-        table.shape = np.array(tensor.shape, np.int32)
+        table = copy.copy(tensor.table) or schema.TensorT()
+        table.name, table.buffer = name, self._buffer(tensor)
+        if tensor.table:
+            return table
+        table.shape, table.hasRank = np.array(tensor.shape, np.int32), True
+        if tensor.open_axes:
+            sizes = [-1 if size is None else size for size in tensor.signature]
+            table.shapeSignature = np.array(sizes, np.int32)
         table.type = getattr(schema.TensorType, tensor.dtype.upper())
-        table.buffer = self._buffer(tensor)
         table.quantization = self._quantization(tensor) if tensor.is_quantized else None
         return table
 
     def operator(self, op: Operator, numbers: dict[FileTensor, int]) -> Any:
         code = self.codes.setdefault(op.code, schema.OperatorCodeT())
-        code.builtinCode = getattr(schema.BuiltinOperator, op.code)
+        if op.tables and op.tables[0].customCode:
+            code.builtinCode, code.customCode = schema.BuiltinOperator.CUSTOM, op.code
+        else:
+            code.builtinCode = getattr(schema.BuiltinOperator, op.code)
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
         code.version = max(code.version, op.version)
-        table = schema.OperatorT()
+        table = copy.deepcopy(op.tables[1]) if op.tables else schema.OperatorT()
         table.opcodeIndex = list(self.codes).index(op.code)
-        table.inputs = np.array([numbers[x] for x in op.inputs], np.int32)
+        table.inputs = np.array([-1 if x is ABSENT else numbers[x] for x in op.inputs], np.int32)
         table.outputs = np.array([numbers[y] for y in op.outputs], np.int32)
-        if name := KERNELS[op.code].options:
+        for option, callee in op.calls.items():
+            setattr(
+                table.builtinOptions or table.builtinOptions2, option, self.graphs.index(callee)
+            )
+        if not op.tables and (name := "Shape" if op.code == "SHAPE" else KERNELS[op.code].options):
             table.builtinOptionsType = getattr(schema.BuiltinOptions, f"{name}Options")
             key = (name, op.activation, op.is_wide, repr(op.attrs))
             table.builtinOptions = self._once(key, _options(op, name).Pack)
+        return table
+
+    def subgraph(self, graph: FileGraph) -> Any:
+        names, numbers = _unique_names(graph), {x: i for i, x in enumerate(graph.tensors)}
+        table = schema.SubGraphT()
+        table.name = f"subgraph{place}" if (place := self.graphs.index(graph)) else "main"
+        table.tensors = [self.tensor(tensor, names[tensor]) for tensor in numbers]
+        table.operators = [self.operator(op, numbers) for op in graph.operators]
+        table.inputs = [numbers[x] for x in graph.inputs]
+        table.outputs = [numbers[y] for y in graph.outputs]
         return table
 
 
@@ -135,31 +163,26 @@ def _unique_names(graph: FileGraph) -> dict[FileTensor, str]:
     return names
 
 
+def _signature_entries(tensors: list[FileTensor], numbers: list[int]) -> list[Any]:
+    entries = [schema.TensorMapT() for _ in tensors]
+    for entry, tensor, number in zip(entries, tensors, numbers):
+        entry.name, entry.tensorIndex = tensor.name, number
+    return entries
+
+
 def encode(graph: FileGraph) -> bytes:
-    encoder, names = _Encoder(), _unique_names(graph)
-    numbers = {tensor: i for i, tensor in enumerate(graph.tensors)}
-    subgraph = schema.SubGraphT()
-    subgraph.name = "main"
-    subgraph.tensors = [encoder.tensor(tensor, names[tensor]) for tensor in numbers]
-    subgraph.operators = [encoder.operator(op, numbers) for op in graph.operators]
-    subgraph.inputs = [numbers[x] for x in graph.inputs]
-    subgraph.outputs = [numbers[y] for y in graph.outputs]
-
-    def entry(tensor: FileTensor) -> Any:
-        table = schema.TensorMapT()
-        table.name, table.tensorIndex = tensor.name, numbers[tensor]
-        return table
-
-    signature = schema.SignatureDefT()
-    signature.signatureKey = SIGNATURE
-    signature.inputs = list(map(entry, graph.inputs))
-    signature.outputs = list(map(entry, graph.outputs))
-
+    encoder = _Encoder(graph.subgraphs)
     model = schema.ModelT()
     model.version, model.description = 3, "tf-graph-quantize"
-    model.subgraphs, model.signatureDefs = [subgraph], [signature]
+    model.subgraphs = list(map(encoder.subgraph, encoder.graphs))
     model.buffers, model.operatorCodes = encoder.buffers, list(encoder.codes.values())
-    size = sum(buffer.data.size for buffer in encoder.buffers[1:]) + 1024 * len(numbers)
+    signature = schema.SignatureDefT()
+    signature.signatureKey = SIGNATURE
+    signature.inputs = _signature_entries(graph.inputs, model.subgraphs[0].inputs)
+    signature.outputs = _signature_entries(graph.outputs, model.subgraphs[0].outputs)
+    model.signatureDefs = [signature]
+    size = sum(buffer.data.size for buffer in encoder.buffers[1:])
+    size += 1024 * sum(len(subgraph.tensors) for subgraph in model.subgraphs)
     if size > MAX_BYTES:
         raise ExportError("The file would pass the format's limit of 2 GB. Use 4-bit weights.")
     builder = flatbuffers.Builder(size)

@@ -19,6 +19,12 @@ class FileTensor:
     zero_point: int = 0
     axis: int = 0
     data: np.ndarray | None = None
+    open_axes: tuple[int, ...] = ()  # Those whose sizes may change; `shape` has a default for them.
+    table: Any = None  # The schema's table, for a tensor that the converter wrote.
+
+    @property
+    def signature(self) -> tuple[int | None, ...]:
+        return tuple(None if i in self.open_axes else n for i, n in enumerate(self.shape))
 
     @property
     def is_quantized(self) -> bool:
@@ -30,7 +36,7 @@ class FileTensor:
     def encode(self, values: np.ndarray) -> np.ndarray:
         """Returns real values as this tensor's codes. It has one scale."""
         if not self.is_quantized:
-            return np.asarray(values, self.dtype)
+            return np.asarray(values, object if self.dtype == "string" else self.dtype)
         limits = np.iinfo(self.dtype)
         codes = np.rint(np.asarray(values) / self.scale[0]) + self.zero_point
         return np.clip(codes, limits.min, limits.max).astype(self.dtype)
@@ -39,6 +45,9 @@ class FileTensor:
         if not self.is_quantized:
             return codes
         return (codes.astype(np.float32) - np.float32(self.zero_point)) * self.scale[0]
+
+
+ABSENT = FileTensor("", (), "")  # An optional operand that is left out.
 
 
 def constant(name: str, values: Any, dtype: str = "int32") -> FileTensor:
@@ -53,6 +62,10 @@ class Operator:
     outputs: list[FileTensor]
     attrs: dict[str, Any] = dataclasses.field(default_factory=dict)
     activation: str | None = None
+    # For an operator that the converter wrote: the schema's tables for its code and for itself,
+    # and the subgraphs that it runs, by the option that holds their number.
+    tables: tuple[Any, Any] | None = None
+    calls: dict[str, FileGraph] = dataclasses.field(default_factory=dict)
 
     @property
     def is_wide(self) -> bool:
@@ -72,6 +85,10 @@ class Operator:
     @property
     def version(self) -> int:
         """The oldest version of the kernel that runs this operator."""
+        if self.tables:
+            return int(self.tables[0].version)
+        if self.code == "SHAPE":
+            return 1
         kernel = KERNELS[self.code]
         is_quantized = any(tensor.is_quantized for tensor in (*self.inputs, *self.outputs))
         base = (
@@ -82,16 +99,42 @@ class Operator:
         return max(base, kernel.version(self) if kernel.version else 1)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class FileGraph:
     operators: list[Operator]
     inputs: list[FileTensor]  # Under their declared names, as are the outputs.
     outputs: list[FileTensor]
     # The tensors of the plan that the file holds, by their names in the plan.
-    simulated: dict[str, FileTensor]
+    simulated: dict[str, FileTensor] = dataclasses.field(default_factory=dict)
 
     @property
     def tensors(self) -> list[FileTensor]:
         """Every tensor, in the order of the file's indices."""
         used = (tensor for op in self.operators for tensor in (*op.inputs, *op.outputs))
-        return list(dict.fromkeys([*self.inputs, *used]))
+        return [x for x in dict.fromkeys([*self.inputs, *used, *self.outputs]) if x is not ABSENT]
+
+    def copy(self) -> FileGraph:
+        """Returns a graph whose operators can be edited apart from these. Tensors are shared."""
+        return dataclasses.replace(self, operators=list(map(dataclasses.replace, self.operators)))
+
+    @property
+    def subgraphs(self) -> list[FileGraph]:
+        """This graph, then those that it runs, directly or not."""
+        graphs = [self]
+        for graph in graphs:
+            called = (callee for op in graph.operators for callee in op.calls.values())
+            graphs += [callee for callee in dict.fromkeys(called) if callee not in graphs]
+        return graphs
+
+
+def shape_of(x: FileTensor) -> Operator:
+    sizes = FileTensor(f"{x.name}/shape", (len(x.shape),), "int32")
+    return Operator("SHAPE", [x], [sizes], {"out_type": "int32"})
+
+
+def copying(x: FileTensor, y: FileTensor) -> list[Operator]:
+    """Returns operators that copy a tensor. It has one name, so a second role needs a copy."""
+    if not x.open_axes:
+        return [Operator("RESHAPE", [x, constant("shape", x.shape)], [y])]
+    sizes = shape_of(x)
+    return [sizes, Operator("RESHAPE", [x, *sizes.outputs], [y])]

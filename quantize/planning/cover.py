@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from graph_transforms.errors import suggestion
 from graph_transforms.graph import Graph, Node, Value
 from quantize.errors import QuantizeError, UnsupportedError
 from quantize.kernels import LOWERINGS
 from quantize.kernels.builder import RECOGNISERS, Builder, Claim, Declined, tensor_of
+from quantize.kernels.expressions import call, named
 from quantize.kernels.steps import Step, Tensor
+from quantize.planning import islands
 from quantize.planning.region import Region, is_random
 from quantize.settings import Settings
+
+_LOOP = "it is a loop that cannot be unrolled, as its length is open or depends on the data"
+_BRANCH = "it is a branch that depends on the data"
+_CONTROL = {
+    **dict.fromkeys(["While", "StatelessWhile"], _LOOP),
+    **dict.fromkeys(["If", "StatelessIf", "Case", "StatelessCase"], _BRANCH),
+    "Merge": "it joins a loop or branch that depends on the data, and passes no gradient",
+}
+_PLUMBING = frozenset({"Const", "Enter", "Exit", "LoopCond", "NextIteration", "Switch"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +35,7 @@ class FloatNode:
     op: str
     reason: str
     is_requested: bool = False  # By a rule.
+    is_drawn_in: bool = False  # By another node that stays float, whose consent covers both.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,38 +51,73 @@ class Cover:
 def cover(
     graph: Graph, inputs: Sequence[str], outputs: Sequence[str], settings: Settings, states: int = 0
 ) -> Cover:
-    """Returns the steps from inputs to outputs. `floats` lists the nodes that have none."""
-    region = Region(graph, [graph.value(n) for n in inputs], [graph.value(n) for n in outputs])
-    for value in region.outputs:
-        if region.is_static(value):
-            raise UnsupportedError(
-                f"The output {value.name!r} does not depend on the inputs' values. "
-                "Leave it out with `outputs`."
-            )
+    """Returns the steps from inputs to outputs. `floats` lists the nodes that islands compute."""
+    sources, results = ([graph.value(name) for name in names] for names in (inputs, outputs))
+    region = Region(graph, sources, results)
     _check_rules(region, settings)
-    coverer = _Coverer(region, settings)
-    return Cover(
-        coverer.steps(),
-        tuple(coverer.tensor(graph.value(name)) for name in inputs),
-        tuple(coverer.tensor(graph.value(name)) for name in outputs),
-        states,
-        tuple(coverer.floats[node] for node in region.nodes if node in coverer.floats),
-    )
+    coverer = _Coverer(region, settings, _bound_to_float(region, settings))
+    steps = coverer.steps()
+    if coverer.floats and (drawn := islands.drawn_in(region, steps, coverer.floats)):
+        added = {n: FloatNode(n.name, n.op, why, is_drawn_in=True) for n, why in drawn.items()}
+        coverer = _Coverer(region, settings, {**coverer.floats, **added})
+        steps = coverer.steps()
+    constants = {value: _constant_output(value) for value in results if region.is_static(value)}
+    steps += tuple(constants.values())
+    first = tuple(map(coverer.tensor, sources))
+    last = tuple(constants[v].outputs[0] if v in constants else coverer.tensor(v) for v in results)
+    if coverer.floats:
+        steps = islands.merged(region, steps, coverer.floats, coverer.tensor)
+        steps, first, last = islands.with_edges(steps, first, last, states)
+    floats = tuple(coverer.floats[node] for node in region.nodes if node in coverer.floats)
+    return Cover(steps, first, last, states, floats)
+
+
+def _constant_output(value: Value) -> Step:
+    """Returns a step for an output that the weights and the inputs' shapes settle."""
+    output = dataclasses.replace(islands.edge_tensor(value), name=f"{value.name}#constant")
+    operands = named(value.name), call("shape", named(value.name))
+    return Step("RESHAPE", operands, (output,), nodes=(value.node.name,))
+
+
+def _bound_to_float(region: Region, settings: Settings) -> dict[Node, FloatNode]:
+    """Returns the nodes that stay float whatever kernels there are."""
+    floats = {}
+    for node in (node for clump in region.clumps for node in clump):
+        is_loose = not region.loose.isdisjoint(node.used_outputs)
+        if is_loose and region.loose.isdisjoint(node.inputs):
+            floats[node] = FloatNode(node.name, node.op, "its result's size depends on the data")
+        elif node.op in LOWERINGS or node.op in _PLUMBING:
+            reason = "it is part of a loop or branch, or of work whose size depends on the data"
+            floats[node] = FloatNode(node.name, node.op, reason, is_drawn_in=True)
+    for node in region.nodes:
+        if (rule := settings.rule_for(node.name)).keep_float:
+            reason = f"the rule {rule.pattern!r} asks for it"
+            floats[node] = FloatNode(node.name, node.op, reason, is_requested=True)
+    return floats
+
+
+def float_lines(floats: Iterable[FloatNode]) -> list[str]:
+    """Describes what stays float, with a line for each reason."""
+    kinds = collections.defaultdict(list)
+    for node in floats:
+        kinds[node.op if not (node.is_requested or node.is_drawn_in) else "", node.reason].append(
+            node
+        )
+    return [
+        f"{listed([*dict.fromkeys(n.op for n in nodes)])} at {listed([n.name for n in nodes])}: {why}"
+        for (_, why), nodes in kinds.items()
+    ]
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def refuse_floats(floats: Sequence[FloatNode], settings: Settings) -> None:
     """Raises one error for all that stays float without the user's consent."""
-    kinds = collections.defaultdict(list)
-    for node in floats:
-        if not node.is_requested and not settings.allow_float:
-            kinds[node.op, node.reason].append(node.name)
-    if kinds:
-        lines = [
-            f"  {op} at {', '.join(names[:3])}"
-            + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-            + f": {reason}."
-            for (op, reason), names in kinds.items()
-        ]
+    unasked = [node for node in floats if not (node.is_requested or node.is_drawn_in)]
+    if unasked and not settings.allow_float:
+        lines = [f"  {line}." for line in float_lines(unasked)]
         raise UnsupportedError(
             f"These ops cannot be made integer for the target {settings.target!r}:\n"
             + "\n".join(lines)
@@ -91,15 +138,11 @@ def _check_rules(region: Region, settings: Settings) -> None:
 
 
 class _Coverer:
-    def __init__(self, region: Region, settings: Settings) -> None:
+    def __init__(self, region: Region, settings: Settings, floats: dict[Node, FloatNode]) -> None:
         self.region = region
         self.settings = settings
-        self.floats = {
-            node: FloatNode(node.name, node.op, f"the rule {rule.pattern!r} asks for it", True)
-            for node in region.nodes
-            if (rule := settings.rule_for(node.name)).keep_float
-        }
-        region.taken.update(self.floats)
+        self.floats = floats
+        region.taken = set(floats)
         self._retyped = {v: t for v in region.inputs if (t := self._retyped_input(v))}
 
     def _retyped_input(self, value: Value) -> Tensor | None:
@@ -115,7 +158,7 @@ class _Coverer:
         return dataclasses.replace(declared, dtype=dtype) if is_retyped else None
 
     def tensor(self, value: Value) -> Tensor:
-        return self._retyped.get(value) or tensor_of(value)
+        return self._retyped.get(value) or islands.edge_tensor(value)
 
     def _builder(self, node: Node) -> Builder:
         bits = self.settings.rule_for(node.name).activation_bits or self.settings.activation_bits
@@ -162,6 +205,8 @@ class _Coverer:
         lower = claim.lower if claim else LOWERINGS.get(node.op)
         if is_random(node):
             raise Declined("it draws random numbers at inference")
+        if node.op in _CONTROL:
+            raise Declined(_CONTROL[node.op])
         if lower is None:
             raise Declined("LiteRT has no integer kernel for it")
         results = lower(node, builder)

@@ -1,0 +1,202 @@
+"""Float islands: TensorFlow's own converter lowers each, and its operators join the file."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+
+from graph_transforms.commands import silenced_stderr
+from graph_transforms.importing import first_line
+from quantize.data import Samples
+from quantize.errors import ExportError, UnsupportedError
+from quantize.kernels import island
+from quantize.kernels.steps import Step, Tensor
+from quantize.litert import checking, flatbuffer
+from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator, copying
+from quantize.planning.cover import Cover, listed
+from quantize.program import Program
+from quantize.settings import Settings
+from quantize.simulation.runner import Runner, batches
+
+_CODES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
+# The custom operators that LiteRT's interpreter comes with.
+_CUSTOM = frozenset({"AudioSpectrogram", "Mfcc", "TFLite_Detection_PostProcess"})
+# The builtin operators of tflite-micro, which also runs what an Ethos-U leaves to the CPU.
+_MICRO = frozenset(
+    """ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_ARGS
+    BROADCAST_TO CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE
+    DEQUANTIZE DIV ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD
+    FULLY_CONNECTED GATHER GATHER_ND GREATER GREATER_EQUAL HARD_SWISH IF L2_NORMALIZATION
+    L2_POOL_2D LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC
+    LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 PRELU
+    QUANTIZE REDUCE_ALL REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR
+    RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SHAPE SIN SLICE SOFTMAX
+    SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE
+    STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK WHILE ZEROS_LIKE""".split()
+)
+_REMEDY = "Change that part of the model, or cut it off with `inputs` and `outputs`."
+
+
+def splice(graph: FileGraph, target: str) -> None:
+    """Replaces each "FLOAT" operator by what the converter makes of its island."""
+    operators = []
+    for op in graph.operators:
+        operators += _converted(op, target) if op.code == "FLOAT" else [op]
+    graph.operators = operators
+
+
+def refuse_unconvertible(
+    program: Program, cover: Cover, settings: Settings, samples: Samples
+) -> None:
+    """Converts and runs each island, so that what `export` would refuse is known before training."""
+    waiting = [step for step in cover.steps if step.kernel == "FLOAT"]
+    if not waiting:
+        return
+    batch = [
+        x if program.batch_size is not None else x[:1] for x in next(batches(program, samples))
+    ]
+    runner = Runner(program, cover, {v.tensor: v.value for v in program.variables})
+    simulator = runner.simulator(batch)
+    for step in cover.steps[: cover.steps.index(waiting[-1]) + 1]:
+        results = simulator.run(step)
+        if step.kernel == "FLOAT":
+            _rehearse(step, simulator.operands(step), results, settings.target)
+
+
+def _rehearse(step: Step, operands: Sequence[Any], results: Sequence[Any], target: str) -> None:
+    def like(value: tf.Tensor) -> FileTensor:
+        return FileTensor("", tuple(value.shape), value.dtype.name)
+
+    inputs, outputs = list(map(like, operands)), list(map(like, results))
+    fed = {}
+    for tensor, operand, value in zip(inputs, step.inputs, operands):
+        if isinstance(operand, Tensor):
+            fed[tensor] = tensor.encode(value.numpy())
+        else:
+            tensor.data = np.asarray(value)
+    graph = FileGraph([Operator("FLOAT", inputs, outputs, {"step": step})], list(fed), outputs)
+    splice(graph, target)
+    try:
+        interpreter = checking.invoke(flatbuffer.encode(graph), list(fed.values()))
+        for detail, result in zip(interpreter.get_output_details(), results):
+            checking.judge_float(step, interpreter.get_tensor(detail["index"]), result.numpy())
+    except ExportError as error:
+        cause = error.__cause__ or "Its results differ from TensorFlow's."
+        raise UnsupportedError(
+            f"LiteRT cannot run the float ops at {listed(step.nodes)}: {cause} {_REMEDY}"
+        ) from None
+
+
+def _located(step: Step, ops: Iterable[str]) -> str:
+    """Names ops, each with the island's nodes of that type, or else with the island."""
+    nodes = collections.defaultdict(list)
+    for node in island.view(step.attrs):
+        nodes[node.op].append(node.name)
+    return "; ".join(f"{op} at {listed(nodes[op] or step.nodes)}" for op in dict.fromkeys(ops))
+
+
+def _converted(op: Operator, target: str) -> list[Operator]:
+    step: Step = op.attrs["step"]
+    fed = [x for x in op.inputs if x.data is None]
+    body = _read(_convert(step, op.inputs))
+    _refuse_missing_kernels(step, body, target)
+    ours, copies = dict(zip(body.inputs, fed)), []
+    for theirs, tensor in zip(body.outputs, op.outputs):
+        if theirs.open_axes:
+            tensor.shape, tensor.open_axes = theirs.shape, theirs.open_axes
+        if theirs in ours or theirs.data is not None:
+            copies += copying(ours.get(theirs, theirs), tensor)
+        else:
+            ours[theirs] = tensor
+    for inner in body.operators:
+        inner.inputs = [ours.get(x, x) for x in inner.inputs]
+        inner.outputs = [ours.get(y, y) for y in inner.outputs]
+    return [*body.operators, *copies]
+
+
+def _convert(step: Step, operands: Sequence[FileTensor]) -> bytes:
+    graph = island.view(step.attrs)
+
+    def compute(*fed: tf.Tensor) -> list[tf.Tensor]:
+        given = iter(fed)
+        values = [next(given) if x.data is None else tf.constant(x.data) for x in operands]
+        return island.build(graph, step.attrs["feeds"], values)
+
+    specs = [tf.TensorSpec(x.signature, x.dtype) for x in operands if x.data is None]
+    with silenced_stderr(), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with tf.init_scope():
+            function = tf.compat.v1.wrap_function(compute, specs)
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
+        converter.allow_custom_ops = True
+        try:
+            return bytes(converter.convert())
+        except Exception as error:  # Its ConverterError is not public, and derives from no other.
+            ops = re.findall(r"'tf\.(\w+)'", str(error))
+            causes = re.findall(r"error: (?:loc\(.*\): )?(.*)", str(error)) or [first_line(error)]
+            raise UnsupportedError(
+                f"TensorFlow's converter has no LiteRT form for {_located(step, ops or ['the ops'])}"
+                f": {causes[0][:300].rstrip('.')}. {_REMEDY}"
+            ) from None
+
+
+def _refuse_missing_kernels(step: Step, body: FileGraph, target: str) -> None:
+    def is_known(op: Operator) -> bool:
+        if target != "litert":
+            return op.code in _MICRO
+        return op.code in _CUSTOM or op.code in _CODES.values()
+
+    graphs = body.subgraphs
+    if missing := [op.code for graph in graphs for op in graph.operators if not is_known(op)]:
+        raise UnsupportedError(
+            f"The target {target!r} has no kernel, not even in float, for "
+            f"{_located(step, missing)}. {_REMEDY}"
+        )
+    if target != "litert" and any(x.open_axes for graph in graphs for x in graph.tensors):
+        raise UnsupportedError(
+            f"The target {target!r} needs fixed sizes, but those at {listed(step.nodes)} depend "
+            f"on the data. {_REMEDY}"
+        )
+
+
+def _read(content: bytes) -> FileGraph:
+    """Returns the main graph of a file that the converter wrote."""
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    graphs = [FileGraph([], [], []) for _ in model.subgraphs]
+
+    def tensor(table: Any) -> FileTensor:
+        shape = tuple(_numbers(table.shape))
+        made = FileTensor(table.name.decode()[:200], shape, _TYPES[table.type], table=table)
+        made.open_axes = tuple(i for i, n in enumerate(_numbers(table.shapeSignature)) if n < 0)
+        made.data = model.buffers[table.buffer].data
+        return made
+
+    def operator(table: Any, tensors: list[FileTensor]) -> Operator:
+        code = model.operatorCodes[table.opcodeIndex]
+        builtin = _CODES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+        inputs, outputs = ([tensors[i] for i in _numbers(n)] for n in (table.inputs, table.outputs))
+        options = getattr(table.builtinOptions or table.builtinOptions2, "__dict__", {})
+        calls = {key: graphs[n] for key, n in options.items() if key.endswith("SubgraphIndex")}
+        name = code.customCode.decode() if code.customCode else builtin
+        return Operator(name, inputs, outputs, tables=(code, table), calls=calls)
+
+    for graph, table in zip(graphs, model.subgraphs):
+        tensors = [*map(tensor, table.tensors), ABSENT]  # An absent operand has the index -1.
+        graph.operators = [operator(op, tensors) for op in table.operators or ()]
+        graph.inputs = [tensors[i] for i in _numbers(table.inputs)]
+        graph.outputs = [tensors[i] for i in _numbers(table.outputs)]
+    return graphs[0]
+
+
+def _numbers(vector: np.ndarray | None) -> list[int]:
+    return [] if vector is None else vector.tolist()
