@@ -30,6 +30,8 @@ class Variable:
     name: str  # The source's name for it.
     value: np.ndarray  # The source's value, as a copy.
     trainable: bool
+    # What an optimizer does to the weight after each step: from the node "before" to "after".
+    constraint: GraphDef | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Training:
     norm_updates: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Why the model cannot be trained as its source is, with the remedy; raised on first use.
     refusal: str | None = None
+    # Which of Keras's training methods, such as "train_step", the source replaces with its own.
+    own_methods: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -138,12 +138,6 @@ class Inliner:
         return self._extents[name]
 
 
-def become(node: Node, op: str, inputs: Iterable[Value], /, **attrs: Any) -> None:
-    """Gives a node another op, inputs and attributes. Its name and consumers stay."""
-    node.become(op, inputs, **attrs)
-    node.specs = ()
-
-
 def _callee(call: Node) -> tuple[str, dict[str, Any]]:
     """Returns the called function's name and the attributes that the call gives it."""
     if call.op not in PARTITIONED_CALLS:

@@ -2,27 +2,43 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from graph_transforms.graph import Graph
+from graph_transforms.graph import GraphDef
 from quantize.data import Samples
-from quantize.errors import DataError, ModelError
-from quantize.input_to_ops import InputToOps
+from quantize.errors import DataError, ModelError, QuantizeError
 from quantize.planning.plan import Plan
 from quantize.program import Port, Program, Variable
-from quantize.simulation.quantizers import Grids
-from quantize.simulation.rewiring import apply_plan
-from quantize.simulation.runner import Runner, input_tensors, output_tensors
-from quantize.simulation.simulator import Simulator
+from quantize.simulation import importing
+from quantize.simulation.function import Mode, Simulation
+from quantize.simulation.runner import Runner
+from quantize.sources.keras_layers import TRAINING_METHODS
+from quantize.storage import encoding, registration
+from quantize.training.schedule import Schedule
+from quantize.training.strategies import DistributableModel
 
 
-class QuantizedModel(keras.Model):
+class _GraphConstraint(keras.constraints.Constraint):
+    def __init__(self, graph_def: GraphDef, shape: Sequence[int]) -> None:
+        def constrain(weights: tf.Tensor) -> tf.Tensor:
+            graph = importing.import_graph(graph_def, {"before:0": weights})
+            return graph.get_tensor_by_name("after:0")
+
+        self._function = importing.trace(constrain, tf.TensorSpec(shape))
+
+    def __call__(self, weights: Any) -> tf.Tensor:
+        return self._function(tf.convert_to_tensor(weights))
+
+
+@keras.saving.register_keras_serializable(registration.PACKAGE)
+class QuantizedModel(DistributableModel):
     """Computes what the exported file will, and trains like any Keras model.
 
     It holds its own copy of the source's weights, and learns the ranges along with them.
@@ -43,20 +59,26 @@ class QuantizedModel(keras.Model):
         super().__init__(name=name, dtype="float32", autocast=False)
         self.program = program
         self.plan = plan
-        self.sample_shapes = tuple(map(tuple, sample_shapes))
+        self.sample_shapes = tuple(tuple(map(int, shape)) for shape in sample_shapes)
         self.examples = examples
         self.output_names = [port.name for port in program.outputs]
         sources = [*program.variables, *tuning]
         self._tensor_names = tuple(variable.tensor for variable in sources)
-        self.parameters = [self._add(v.name, v.value, v.trainable) for v in sources]
+        self.parameters = [self._add(v.name, v.value, v.trainable, v.constraint) for v in sources]
         self.states = [self._add(s.name, s.initial, False) for s in program.states]
         self.calibrated_bounds = self._add("calibrated_bounds", bounds.astype(np.float32), False)
         # In logarithms, so that one learning rate suits ranges of any size.
         self.range_stretch = self._add("range_stretch", np.zeros(bounds.shape, np.float32), True)
-        self._functions = functools.cache(self._function)
+        self.training_steps = self._add("training_steps", np.zeros((), np.int64), False)
+        self._schedule: Schedule | None = None
+        self._has_chosen_methods = False
+        specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in self._by_tensor().items()}
+        self._simulation = Simulation(program, plan, specs)
         self.built = True
 
-    def _add(self, name: str, value: np.ndarray, trainable: bool) -> keras.Variable:
+    def _add(
+        self, name: str, value: np.ndarray, trainable: bool, constraint: GraphDef | None = None
+    ) -> keras.Variable:
         return self.add_weight(
             name=name.replace("/", "."),
             shape=value.shape,
@@ -64,9 +86,24 @@ class QuantizedModel(keras.Model):
             initializer=lambda shape, dtype: value,
             trainable=trainable,
             autocast=False,
-            # Every replica computes the same update for these.
-            aggregation="none" if trainable else "only_first_replica",
+            constraint=None if constraint is None else _GraphConstraint(constraint, value.shape),
         )
+
+    def _by_tensor(self) -> dict[str, keras.Variable]:
+        names = [*self._tensor_names, *(state.read for state in self.program.states)]
+        return dict(zip(names, [*self.parameters, *self.states]))
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """How training from scratch goes. Without one, it fine-tunes. Set it before `compile`."""
+        return self._schedule
+
+    @schedule.setter
+    def schedule(self, schedule: Schedule | None) -> None:
+        if not isinstance(schedule, Schedule | None):
+            raise QuantizeError(f"schedule is {schedule!r}, but must be a quantize.Schedule.")
+        self._schedule = schedule
+        self.train_function = None
 
     def bounds(self) -> tf.Tensor:
         """Returns the low and high end of each of the plan's ranges."""
@@ -86,40 +123,35 @@ class QuantizedModel(keras.Model):
             variable.assign(state.initial)
 
     def call(self, inputs: Any, training: bool | None = False) -> Any:
-        training = bool(training)
         if training and self.program.training.refusal:
             raise ModelError(self.program.training.refusal)
         arrays = list(map(self._as_batch, self.program.inputs, self._flatten(inputs)))
-        states = list(map(tf.convert_to_tensor, self.states))
-        parameters = list(self.parameter_values().values())
-        run = functools.partial(self._functions(training), states, parameters, self.bounds())
-        if self.program.batch_size is None:
-            outputs, losses, updates = run(arrays)
-        else:
-            outputs, losses, updates = self._in_pieces(run, arrays)
-        for loss in losses:
+        variables = self._by_tensor()
+        values = {name: tf.convert_to_tensor(variable) for name, variable in variables.items()}
+        results = self._simulation(Mode(bool(training)), values, self.bounds(), arrays)
+        for loss in results.losses:
             self.add_loss(loss)
-        for variable, value in zip(self._updated(training), updates):
-            variable.assign(value)
-        return tf.nest.map_structure(outputs.__getitem__, self.program.output_structure)
+        for name, value in results.updates.items():
+            variables[name].assign(value)
+        return tf.nest.map_structure(results.outputs.__getitem__, self.program.output_structure)
 
     def _flatten(self, inputs: Any) -> list[Any]:
         ports, structure = self.program.inputs, self.program.input_structure
+        names = ", ".join(port.name for port in ports)
         if isinstance(inputs, Mapping) and all(port.name in inputs for port in ports):
             return [inputs[port.name] for port in ports]
         flat = tf.nest.flatten(inputs)
         if len(flat) != len(ports):
-            names = ", ".join(port.name for port in ports)
             raise DataError(f"The model has {len(ports)} inputs ({names}), but got {len(flat)}.")
-        if isinstance(inputs, Mapping) != isinstance(structure, Mapping):
+        if isinstance(inputs, Mapping) and len(ports) > 1:
+            if not isinstance(structure, Mapping) or inputs.keys() != structure.keys():
+                raise DataError(f"The model's inputs are {names}, but got {list(inputs)}.")
+        elif isinstance(structure, Mapping):
             return flat
         return [x for _, x in sorted(zip(tf.nest.flatten(structure), flat), key=lambda p: p[0])]
 
-    def _sample_shape(self, port: Port) -> tuple[int | None, ...]:
-        return port.shape if self.program.batch_size == 0 else port.shape[1:]
-
     def _as_batch(self, port: Port, x: Any) -> tf.Tensor:
-        x, shape = tf.cast(x, port.dtype), self._sample_shape(port)
+        x, shape = tf.cast(x, port.dtype), port.shape[self.program.batch_size != 0 :]
         if x.shape.rank not in (None, len(shape) + 1) and None not in shape:
             # Samples may lack a channel axis, or carry a batch axis of their own.
             given, wanted = ([n for n in sizes if n != 1] for sizes in (x.shape[1:], shape))
@@ -131,93 +163,73 @@ class QuantizedModel(keras.Model):
             )
         return x
 
-    def _in_pieces(self, run: Any, arrays: list[tf.Tensor]) -> Any:
-        """Runs a graph that takes a fixed number of samples on any number of them."""
-        size, count = self.program.batch_size, tf.shape(arrays[0])[0]
-        if self.states:
-            return run(arrays)
-        step = size or 1
-        order = tf.range((count + step - 1) // step * step) % count
-        pieces = [tf.gather(x, tf.reshape(order, [-1, size]) if size else order) for x in arrays]
-        structure = run.func.get_concrete_function().structured_outputs
-        dtypes = tf.nest.map_structure(lambda tensor: tensor.dtype, structure)
-        outputs, losses, updates = tf.map_fn(run, pieces, fn_output_signature=dtypes)
-        for i, y in enumerate(outputs):
-            if size and y.shape.rank > 1:
-                outputs[i] = tf.reshape(y, tf.concat([[-1], tf.shape(y)[2:]], 0))
-                outputs[i] = outputs[i][:count] if y.shape[1] in (size, None) else outputs[i]
-        return outputs, list(map(tf.reduce_mean, losses)), [value[-1] for value in updates]
+    def train_like(self, model_class: type) -> None:
+        """Takes `train_step`, `test_step`, `compute_loss` and `compute_metrics` from a class.
 
-    def _updated(self, training: bool) -> list[keras.Variable]:
-        variables = dict(zip(self._tensor_names, self.parameters))
-        names = self.program.training.updates if training else ()
-        return [*self.states, *(variables[name] for name in names)]
-
-    def _function(self, training: bool) -> Any:
-        """Returns the simulation as a stateless function.
-
-        It has a graph of its own because a tape that is open during rewiring would record the
-        edges as they were before.
+        They run with this model as `self`. `keras.Model` gives the standard ones.
         """
+        for name in TRAINING_METHODS:
+            method = getattr(model_class, name)
+            is_standard = method.__module__.partition(".")[0] in ("keras", "tf_keras")
+            method = getattr(keras.Model, name) if is_standard else method
+            setattr(self, name, types.MethodType(method, self))
+        parameters = inspect.signature(self.compute_loss).parameters
+        self._compute_loss_has_training_arg = "training" in parameters
+        self._has_chosen_methods = True
+        self.train_function = self.test_function = None
 
-        def specs(variables: Sequence[keras.Variable]) -> list[tf.TensorSpec]:
-            return [tf.TensorSpec(v.shape, v.dtype) for v in variables]
-
-        signature = [
-            specs(self.states),
-            specs(self.parameters),
-            tf.TensorSpec(self.calibrated_bounds.shape),
-            [tf.TensorSpec(port.shape, port.dtype) for port in self.program.inputs],
-        ]
-
-        def simulate(states: Any, parameters: Any, bounds: Any, inputs: Any) -> Any:
-            return self._build(
-                dict(zip(self._tensor_names, parameters)), bounds, [*inputs, *states], training
+    def make_train_function(self, force: bool = False) -> Any:
+        if self.program.training.refusal:
+            raise ModelError(self.program.training.refusal)
+        lost = [name for name in self.program.training.own_methods if name not in vars(self)]
+        if lost and not self._has_chosen_methods:
+            raise ModelError(
+                f"The source model has its own {' and '.join(lost)}, which `prepare` cannot carry "
+                "over. Keep that with `qmodel.train_like(YourModelClass)`, or choose the standard "
+                "training with `qmodel.train_like(keras.Model)`."
             )
+        return super().make_train_function(force)
 
-        return tf.function(simulate, input_signature=signature, autograph=False)
+    def summary(self, *args: Any, print_fn: Callable[[str], Any] | None = None, **_: Any) -> None:
+        """Prints each kernel with its widths and ranges, and the number of weights."""
+        own = self.parameters[: len(self.program.variables)]
+        counts = [sum(int(np.prod(v.shape)) for v in own if v.trainable is t) for t in (True, False)]
+        (print_fn or print)(
+            f'Model: "{self.name}"\n{self.plan}\nTrainable params: {counts[0]:,}\n'
+            f"Non-trainable params: {counts[1]:,}\nRanges: {len(self.plan.ranges):,}"
+        )
 
-    def _build(
-        self,
-        parameters: dict[str, tf.Tensor],
-        bounds: tf.Tensor,
-        inputs: list[tf.Tensor],
-        training: bool,
-    ) -> Any:
-        program, extras = self.program, self.program.training
-        detours, updates = (extras.detours, extras.updates) if training else ({}, {})
-        feeds = dict(zip(input_tensors(program), inputs))
-        feeds.update((v.tensor, parameters[v.tensor]) for v in program.variables)
-        wanted = [*output_tensors(program), *extras.losses, *detours.values(), *updates.values()]
-        graph = _import(program, feeds, wanted)
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        # Keras would skip the state of an optimizer that has not yet taken a step.
+        if getattr(self, "optimizer", None) is not None and not self.optimizer.built:
+            with self.distribute_strategy.scope():
+                self.optimizer.build(self.trainable_variables)
+        super().load_weights(*args, **kwargs)
 
-        def read(name: str) -> tf.Tensor:
-            return parameters[name] if name in parameters else graph.get_tensor_by_name(name)
+    def get_config(self) -> dict[str, Any]:
+        count = len(self.program.variables)
+        # The file's weights have their values.
+        tuning = [
+            Variable(name, v.name, np.zeros(v.shape, v.dtype), v.trainable)
+            for name, v in zip(self._tensor_names[count:], self.parameters[count:])
+        ]
+        content = {
+            "program": self.program,
+            "plan": self.plan,
+            "bounds": self.calibrated_bounds.numpy(),
+            "sample_shapes": self.sample_shapes,
+            "tuning": tuning,
+            "schedule": self.schedule,
+            "frozen": [i for i, variable in enumerate(self.weights) if not variable.trainable],
+        }
+        return {"name": self.name, **encoding.to_config(content)}
 
-        # Read through ops of their own, these follow the rewiring as any consumer does.
-        losses = [tf.identity(read(name)) for name in extras.losses]
-        new_values = [tf.identity(read(name)) for name in updates.values()]
-        simulator = Simulator(self.plan, Grids(self.plan.ranges, bounds), read)
-        results = apply_plan(InputToOps(graph), simulator, detours)
-        count = len(program.outputs)
-        outputs = [tf.cast(y, port.dtype) for y, port in zip(results, program.outputs)]
-        return outputs, losses, [*results[count:], *new_values]
-
-
-def _import(program: Program, feeds: Mapping[str, tf.Tensor], wanted: Sequence[str]) -> tf.Graph:
-    """Adds the program's nodes to the default graph under their own names."""
-    view = Graph(program.graph_def, wanted)
-    fed = {view.value(name).node: tensor for name, tensor in feeds.items()}
-    view.prune(keep=fed)
-    input_map = {}
-    for node, tensor in fed.items():
-        # An Identity keeps the name by which the plan knows the tensor.
-        source = view.add("Placeholder", "fed", dtype=tensor.dtype)
-        input_map[source.output().name] = tensor
-        node.op = "Identity"
-        for attr in node.attr_names:
-            node.remove_attr(attr)
-        node.set_attr("T", tensor.dtype)
-        node.set_inputs([source.output()])
-    tf.graph_util.import_graph_def(view.to_graph_def(), input_map, name="")
-    return tf.compat.v1.get_default_graph()
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> QuantizedModel:
+        content = encoding.from_config(config)
+        schedule, frozen = content.pop("schedule"), set(content.pop("frozen"))
+        model = cls(**content, name=config["name"])
+        model.schedule = schedule
+        for i, variable in enumerate(model.weights):
+            variable.trainable = i not in frozen
+        return model

@@ -41,6 +41,8 @@ def load(path: pathlib.Path, custom_objects: Mapping[str, Any] | None) -> Any:
         return keras.models.load_model(
             str(path), custom_objects=custom_objects, compile=False, safe_mode=True
         )
+    except ModelError as error:  # From a saved quantized model.
+        raise ModelError(f"{path}: {error}") from error
     except Exception as error:  # Keras raises many types for a bad file.
         raise ModelError(
             f"Keras could not load {path}. If the model has layers of your own, give their "

@@ -12,16 +12,27 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.saved_model import save_context
 
+from quantize.sources.tracing import Description
+
 # What a call leaves on a layer.
 _PER_CALL = ("_losses", "_loss_ids", "_losses_override", "_updates", "_saved_model_inputs_spec")
 # With these on, a machine with a GPU would trace a recurrent layer as one cuDNN op.
 _CUDNN_SWITCHES = ("use_cudnn", "_could_use_gpu_kernel")
 _ABSENT = object()
+TRAINING_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
 
 def is_layer(item: Any) -> bool:
     packages = (sys.modules.get(name) for name in ("keras", "tf_keras"))
     return any(package and isinstance(item, package.layers.Layer) for package in packages)
+
+
+def own_methods(model: Any) -> tuple[str, ...]:
+    """Returns the training methods that a model has from outside Keras."""
+    modules = {
+        name: getattr(getattr(model, name, None), "__module__", "keras") for name in TRAINING_METHODS
+    }
+    return tuple(n for n, m in modules.items() if m.partition(".")[0] not in ("keras", "tf_keras"))
 
 
 def outermost_layers(model: Any) -> list[Any]:
@@ -63,8 +74,8 @@ def _parts(item: Any, is_model: bool) -> Sequence[Any]:
     return ()
 
 
-def describe_variables(models: Sequence[Any]) -> list[tuple[Any, str, bool]]:
-    """Returns (tf.Variable, name, trainable). Freezing a layer does not show on them."""
+def describe_variables(models: Sequence[Any]) -> list[Description]:
+    """Says what a layer knows of its variables. Freezing it does not show on them."""
     described = []
     for model in models:
         if not model.built and not hasattr(model, "path"):
@@ -79,7 +90,9 @@ def describe_variables(models: Sequence[Any]) -> list[tuple[Any, str, bool]]:
             is_keras_3 = hasattr(variable, "path")
             name = variable.path if is_keras_3 else variable.name.removesuffix(":0")
             inner = variable.value if is_keras_3 else variable
-            described.append((inner, seeds.get(id(variable), name), id(variable) in trainable))
+            name = seeds.get(id(variable), name)
+            constraint = getattr(variable, "constraint", None)
+            described.append(Description(inner, name, id(variable) in trainable, constraint))
     return described
 
 

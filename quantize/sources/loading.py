@@ -69,6 +69,7 @@ def load(
         added = Training()
         if training:
             draft, added = _with_training(draft, source, request)
+            added = dataclasses.replace(added, own_methods=source.own_methods)
         return _program(draft, added, batch_size)
 
 

@@ -12,9 +12,10 @@ import tensorflow as tf
 from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.graph import Graph
 from quantize.errors import ModelError
+from quantize.program import Program
 from quantize.sources import keras_layers
 from quantize.sources.source import Request, Source
-from quantize.sources.tracing import Tracer, leaf_names
+from quantize.sources.tracing import Description, Tracer, leaf_names
 
 _NO_INPUTS = (
     "The model does not declare its inputs. Give `input_shapes`, such as [[None, 32, 32, 3]], "
@@ -24,6 +25,11 @@ _NO_INPUTS = (
 
 def read_keras(model: Any, request: Request) -> Source:
     """Reads a Keras 3 or Keras 2 model, or a single layer."""
+    if isinstance(getattr(model, "program", None), Program):
+        raise ModelError(
+            "The model is already quantized. Train or export it as it is (a saved one opens with "
+            "keras.models.load_model), or give the float model that it was made from."
+        )
     parameters = _required(model.call)
 
     def call(inputs: Any, training: bool) -> tuple[Any, Sequence[Any]]:
@@ -46,7 +52,9 @@ def read_keras(model: Any, request: Request) -> Source:
     )
     is_stateful = any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
     source = _trace(tracer, request, True, any_batch=not is_stateful, any_dtype=not declared)
-    return dataclasses.replace(source, has_batch_axis=True)
+    return dataclasses.replace(
+        source, has_batch_axis=True, own_methods=keras_layers.own_methods(model)
+    )
 
 
 def _output_names(model: Any) -> list[str]:
@@ -119,11 +127,11 @@ def read_loaded(model: Any, signature: Any, request: Request) -> Source:
     """Reads a signature of a loaded SavedModel, with the training mode that Keras 2 saves."""
     call = getattr(model, "call_and_return_all_conditional_losses", None)
 
-    def describe() -> list[tuple[Any, str, bool]]:
+    def describe() -> list[Description]:
         if not isinstance(listed := getattr(model, "trainable_variables", None), list):
             return []
         trainable = {id(variable) for variable in listed}
-        return [(v, v.name.removesuffix(":0"), id(v) in trainable) for v in signature.variables]
+        return [Description(v, v.name.removesuffix(":0"), id(v) in trainable) for v in signature.variables]
 
     if call is None or request.signature not in (None, "serving_default"):
         return _read_concrete(signature, request, describe)

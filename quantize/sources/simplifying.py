@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from graph_transforms import control_flow
 from graph_transforms.constants import fold_constants
-from graph_transforms.control_flow.calls import become
 from graph_transforms.duplicates import merge_duplicates
 from graph_transforms.graph import Graph, Node, reachable
 from graph_transforms.shapes import infer
@@ -78,7 +77,7 @@ def _pin_squeezes(graph: Graph) -> None:
             if None in shape and 1 in shape:
                 node.set_attr("squeeze_dims", [axis for axis, n in enumerate(shape) if n == 1])
             elif None in shape:
-                become(node, "Identity", node.inputs, T=node.attr("T"))
+                node.become("Identity", node.inputs, T=node.attr("T"))
         bare = [node for node in bare if shapes and node not in shapes]
 
 

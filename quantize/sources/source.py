@@ -89,6 +89,7 @@ class Source:
     # Gives the same model in training mode, with the same names for inputs and variables.
     training: Callable[[], Source] | None = None
     refusal: str | None = None  # Why the graph does not train as the model does.
+    own_methods: tuple[str, ...] = ()
     is_traced: bool = False
     has_batch_axis: bool = False  # For certain, as a Keras model does.
     takes_any_batch: bool = False  # The trace left the batch size open, whatever `inputs` say.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from graph_transforms.control_flow.calls import become
 from graph_transforms.graph import Graph, Node, Use, Value
 from quantize.errors import ModelError
 from quantize.sources.closures import CALLERS, LOOPS, Closures
@@ -54,7 +53,8 @@ def expose_constant_variables(draft: Draft) -> None:
 def freeze(draft: Draft, variable: Node) -> None:
     """Makes a constant of a variable's Placeholder."""
     value = draft.variables[variable.name].value
-    become(variable, "Const", (), dtype=variable.attr("dtype"), value=value)
+    variable.become("Const", (), dtype=variable.attr("dtype"), value=value)
+    variable.specs = ()  # It was a handle.
 
 
 def expose_assigned_variables(draft: Draft) -> None:
@@ -96,7 +96,7 @@ def expose_assigned_variables(draft: Draft) -> None:
             node.set_input(slot, current[variable])
             if node.op in ASSIGNMENTS and slot == 0:
                 combine = ASSIGNMENTS[node.op]
-                become(node, combine or "Identity", node.inputs[0 if combine else 1 :], T=dtype)
+                node.become(combine or "Identity", node.inputs[0 if combine else 1 :], T=dtype)
                 current[variable] = node.output()
             elif node.op == "RngReadAndSkip":
                 current[variable] = _skip_random_state(
@@ -118,7 +118,7 @@ def _skip_random_state(graph: Graph, node: Node, initial: np.ndarray) -> Value:
     stride[0] = 256
     operands = [drawn.output(), graph.add_constant(f"{node.name}/stride", stride)]
     step = graph.add("Mul", f"{node.name}/step", operands, T=dtype)
-    become(node, "Identity", [state], T=dtype)
+    node.become("Identity", [state], T=dtype)
     return graph.add("AddV2", f"{node.name}/next", [state, step.output()], T=dtype).output()
 
 
@@ -129,13 +129,13 @@ def _read_by_value(graph: Graph, node: Node, dtype: tf.DType) -> None:
         axis = graph.add_constant(f"{node.name}/axis", np.int32(batch_dims))
         axis.node.set_control_inputs([node.inputs[1].node])  # Keeps it in a TF1 loop's frame.
         types = {"Tparams": dtype, "Tindices": node.attr("Tindices"), "Taxis": tf.int32}
-        become(node, "GatherV2", [*node.inputs, axis], batch_dims=batch_dims, **types)
+        node.become("GatherV2", [*node.inputs, axis], batch_dims=batch_dims, **types)
     elif node.op == "ResourceGatherNd":
-        become(node, "GatherNd", node.inputs, Tparams=dtype, Tindices=node.attr("Tindices"))
+        node.become("GatherNd", node.inputs, Tparams=dtype, Tindices=node.attr("Tindices"))
     elif node.op == "VariableShape":
-        become(node, "Shape", node.inputs, T=dtype, out_type=node.attr("out_type"))
+        node.become("Shape", node.inputs, T=dtype, out_type=node.attr("out_type"))
     else:
-        become(node, "Identity", node.inputs, T=dtype)
+        node.become("Identity", node.inputs, T=dtype)
 
 
 def _variable_nodes(draft: Draft) -> list[Node]:
@@ -174,7 +174,8 @@ def _is_read(use: Use, variable: Node) -> bool:
 
 def _make_placeholder(draft: Draft, node: Node) -> None:
     shape = tf.TensorShape(draft.variables[node.name].value.shape)
-    become(node, "Placeholder", (), dtype=node.attr("dtype"), shape=shape)
+    node.become("Placeholder", (), dtype=node.attr("dtype"), shape=shape)
+    node.specs = ()  # It was a handle.
     node.set_control_inputs(())
 
 

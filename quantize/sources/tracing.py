@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import convert_to_constants
 from tensorflow.python.ops import resource_variable_ops
 
-from graph_transforms.graph import Graph, Node, reachable
+from graph_transforms.graph import Graph, GraphDef, Node, reachable
 from quantize.errors import ModelError
 from quantize.program import Variable
 from quantize.sources.source import End, Source, index_structure
@@ -21,6 +22,13 @@ _STEP_OPS = frozenset({"Round", "Rint", "Floor", "Ceil", "Sign", "Greater", "Gre
 Call = Callable[[Any, bool], tuple[Any, Sequence[Any]]]
 
 
+class Description(NamedTuple):
+    variable: Any  # A tf.Variable.
+    name: str
+    trainable: bool
+    constraint: Callable[[tf.Tensor], tf.Tensor] | None = None
+
+
 @dataclasses.dataclass
 class Tracer:
     """Traces one model, once for each mode."""
@@ -29,8 +37,8 @@ class Tracer:
     specs: Any  # A nest of TensorSpecs.
     input_names: Sequence[str]
     output_names: Sequence[str] = ()
-    # Lists (tf.Variable, name, trainable) where the model knows better than the variable.
-    describe: Callable[[], Sequence[tuple[Any, str, bool]]] = tuple
+    # Lists the variables about which the model knows more than they do.
+    describe: Callable[[], Sequence[Description]] = tuple
     _variables: dict[int, Variable] = dataclasses.field(default_factory=dict)
 
     def source(self, has_training_mode: bool) -> Source:
@@ -71,7 +79,7 @@ class Tracer:
 
     def _name_variables(self, graph: Graph, traced: Any) -> dict[str, Variable]:
         """Turns captures into variable nodes and constants."""
-        seen = [(v, v.name.removesuffix(":0"), v.trainable) for v in traced.variables]
+        seen = [Description(v, v.name.removesuffix(":0"), v.trainable) for v in traced.variables]
         known = {id(_handle(entry[0])): entry for entry in (*seen, *self.describe())}
         taken = {variable.tensor for variable in self._variables.values()}
         variables = {}
@@ -105,7 +113,8 @@ class Tracer:
             data = resource_variable_ops.get_eager_safe_handle_data(handle)
             if data is None or len(contents := data.shape_and_type) != 1:
                 return None
-            variable, name, trainable = known.get(id(handle), (None, node.name, False))
+            unknown = Description(None, node.name, False)
+            variable, name, trainable, constraint = known.get(id(handle), unknown)
             if isinstance(variable, tf.distribute.DistributedValues):
                 value = variable.read_value()  # Replicas may each hold their own statistics.
             else:
@@ -115,10 +124,25 @@ class Tracer:
                 count += 1
                 tensor = f"{node_name(name)}_{count}"
             taken.add(tensor)
+            graph_def = _traced_constraint(constraint, value) if constraint and trainable else None
             self._variables[id(handle)] = Variable(
-                tensor, name, np.asarray(value.numpy()), trainable
+                tensor, name, np.asarray(value.numpy()), trainable, graph_def
             )
         return self._variables[id(handle)]
+
+
+def _traced_constraint(constraint: Callable[[tf.Tensor], tf.Tensor], value: tf.Tensor) -> GraphDef:
+    """Returns a constraint as a graph, which can be saved without the code that made it."""
+
+    def constrain(before: tf.Tensor) -> tf.Tensor:
+        after = constraint(tf.cast(before, value.dtype))
+        return tf.identity(tf.cast(after, tf.float32), name="after")
+
+    with tf.init_scope():
+        traced = _concrete_function(constrain, [tf.TensorSpec(value.shape, name="before")])
+        if traced.captured_inputs:  # A pruning mask, say.
+            traced = convert_to_constants.convert_variables_to_constants_v2(traced)
+    return traced.graph.as_graph_def()
 
 
 def _lost_gradient(graph: Graph) -> str | None:

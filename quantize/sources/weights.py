@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.affine import FUSED_BATCH_NORMS
-from graph_transforms.control_flow.calls import become
 from graph_transforms.graph import Graph, Node, Use, reachable
 from quantize.program import Variable
 from quantize.sources.source import Draft
@@ -67,7 +66,7 @@ def promote_weights(draft: Draft, results: Container[Node]) -> None:
         if len(uses) < len(node.output().uses):
             shared, node = node, graph.add_copy(node, node.name, ())
             shared.output().replace_uses(node.output(), uses)
-        become(node, "Placeholder", (), dtype=tf.float32, shape=tf.TensorShape(shape))
+        node.become("Placeholder", (), dtype=tf.float32, shape=tf.TensorShape(shape))
         draft.variables[node.name] = Variable(node.name, node.name, np.array(value), True)
         copies[key] = node
     graph.prune()

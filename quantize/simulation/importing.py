@@ -1,0 +1,103 @@
+"""Puts stored graphs into the graph that is being traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from graph_transforms.affine import SHAPE_READERS
+from graph_transforms.graph import Graph, GraphDef, Value
+from graph_transforms.shapes import infer
+from quantize.kernels.expressions import ELEMENTWISE
+
+_AXIS_SLOTS = {"Split": 0, "SplitV": 2}
+# Their results have as many rows as any operand of the same rank whose rows are the batch's.
+_KEEP_ROWS = {*ELEMENTWISE, "BiasAdd", "Identity", "MatMul", *_AXIS_SLOTS}
+
+
+def trace(function: Callable[..., Any], *specs: Any) -> Any:
+    """Returns a concrete function of nests of TensorSpecs, apart from any tape or graph in use.
+
+    Its arguments get names that no model uses, so that imported nodes can keep theirs.
+    """
+    flat = [
+        tf.TensorSpec(spec.shape, spec.dtype, f"quantize_argument_{i}")
+        for i, spec in enumerate(tf.nest.flatten(specs))
+    ]
+    with tf.init_scope():
+        traceable = tf.function(function, autograph=False)
+        return traceable.get_concrete_function(*tf.nest.pack_sequence_as(specs, flat))
+
+
+def import_graph(graph_def: GraphDef, feeds: Mapping[str, tf.Tensor]) -> tf.Graph:
+    """Adds nodes to the default graph under their own names, and returns that graph."""
+    # The runtime looks for the bodies of loops and branches here, where importing leaves none.
+    for function in graph_def.library.function:
+        if not context.context().has_function(function.signature.name):
+            context.context().add_function_def(function)
+    tf.graph_util.import_graph_def(graph_def, dict(feeds), name="")
+    return tf.compat.v1.get_default_graph()
+
+
+def import_view(view: Graph, feeds: Mapping[str, tf.Tensor]) -> tf.Graph:
+    """Imports what a view's outputs need. Each fed tensor can still be found by its name."""
+    fed = {view.value(name).node: tensor for name, tensor in feeds.items()}
+    view.prune(keep=fed)
+    sources = {}
+    for node, tensor in fed.items():
+        source = view.add("Placeholder", "fed", dtype=tensor.dtype).output()
+        sources[source.name] = tensor
+        node.become("Identity", [source], T=tensor.dtype)
+    return import_graph(view.to_graph_def(), sources)
+
+
+def bypass_shape_chains(view: Graph, computed: Collection[str]) -> None:
+    """Spares float ops whose results are only measured, such as a masked RNN's trial step.
+
+    `computed` names the tensors that are needed anyway.
+    """
+    readers = [
+        node
+        for node in view
+        if node.op in SHAPE_READERS
+        and len(node.inputs) == 1
+        and node.inputs[0].name not in computed
+        and node.inputs[0].node.op in _KEEP_ROWS
+    ]
+    if readers:
+        infer(view)
+    for node in readers:
+        (value,) = node.inputs
+        shape = value.shape
+        if not shape or None in shape[1:] or not (source := _rows_source(value, computed)):
+            continue
+        name, types = f"{node.name}/rows", {"T": tf.int32}
+        sizes = view.add("Shape", name, [source], T=source.dtype).output()
+        is_rows = view.add_constant(name, np.arange(len(shape)) == 0)
+        known = view.add_constant(name, np.array([0, *shape[1:]], np.int32))
+        sizes = view.add("SelectV2", name, [is_rows, sizes, known], **types).output()
+        zero = view.add_constant(name, np.zeros((), tf.as_dtype(value.dtype).name))
+        node.set_input(0, view.add("Fill", name, [sizes, zero], T=value.dtype).output())
+
+
+def _rows_source(value: Value, computed: Collection[str]) -> Value | None:
+    """Returns a computed tensor that has the rank and the open first size of `value`."""
+    rank = len(value.shape or ())
+    while value.name not in computed:
+        node = value.node
+        if node.op not in _KEEP_ROWS or node.attr("transpose_a", False):
+            return None
+        if node.op in _AXIS_SLOTS:
+            axis = node.inputs[_AXIS_SLOTS[node.op]].constant
+            if axis is None or axis % rank == 0:
+                return None
+        operands = node.inputs[:1] if node.op == "MatMul" else node.inputs
+        rows = [v for v in operands if v.shape and len(v.shape) == rank and v.shape[0] is None]
+        if not rows:
+            return None
+        value = rows[0]
+    return value

@@ -1,0 +1,32 @@
+"""Makes Keras's `fit` and `evaluate` work under every synchronous distribution strategy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+class DistributableModel(keras.Model):
+    """Mends two reductions at which Keras fails with several workers, even for a float model."""
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        # Keras averages the replicas' batches to learn their shapes. One replica's shows them too.
+        if iterator is not None and self._distribute_strategy is not None:
+            for *_, batches in iterator:
+                data_batch = self.distribute_strategy.experimental_local_results(next(batches))[0]
+                break
+        super()._maybe_symbolic_build(data_batch=data_batch)
+
+    def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
+        if not self.distribute_strategy.extended._in_multi_worker_mode():
+            return super()._make_function(step_function)
+
+        # Keras averages the workers' logs along a first axis, which scalars lack.
+        def step(data: Any) -> Any:
+            logs = step_function(data)
+            return tf.nest.map_structure(lambda x: tf.cast(x, tf.float32)[tf.newaxis], logs)
+
+        return super()._make_function(step)
