@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,31 +15,52 @@ Slot = tuple[tf.Operation, int]
 
 
 class LiveNode(Node):
-    """A node that reads its attributes, types and shapes from a `tf.Operation`."""
+    """A node that reads its attributes, types and shapes from a `tf.Operation`.
 
-    __slots__ = ("operation",)
+    `specs`, once set, come before the operation's own.
+    """
+
+    __slots__ = ("_shapes", "operation")
 
     def __init__(self, operation: tf.Operation) -> None:
         super().__init__(operation.name, operation.type)
         self.operation = operation
+        self._shapes: dict[int, Shape | None] = {}
 
     def _borrowed_attrs(self) -> Mapping[str, AttrValue]:
-        if self._proto is None:
+        if self._proto is None and self.op == self.operation.type:
             self._proto = self.operation.node_def
-        return self._proto.attr
+        return super()._borrowed_attrs()
 
     def output_shape(self, index: int) -> Shape | None:
-        return shape_tuple(self.operation.outputs[index].shape)
+        if self.specs:
+            return super().output_shape(index)
+        if index not in self._shapes:
+            self._shapes[index] = shape_tuple(self.operation.outputs[index].shape)
+        return self._shapes[index]
 
-    def output_dtype(self, index: int) -> tf.DType:
+    def output_dtype(self, index: int) -> tf.DType | None:
+        if self.specs:
+            return super().output_dtype(index)
         return self.operation.outputs[index].dtype.base_dtype
 
     def output_constant(self, index: int) -> np.ndarray | None:
         array = super().output_constant(index)
-        if array is None and self.output_dtype(index).is_integer:
+        tensor = self.operation.outputs[index]
+        if array is None and tensor.dtype.is_integer:
             # Nothing folds a live graph, so axes and paddings may still be arithmetic.
-            array = tf.get_static_value(self.operation.outputs[index])
+            array = tf.get_static_value(tensor)
         return None if array is None else np.asarray(array)
+
+
+def control_context(op: tf.Operation) -> Any:
+    """Returns the TF1 branch or loop that an op lies in, or None."""
+    return op._get_control_flow_context()
+
+
+def function_library(graph: tf.Graph) -> list[Any]:
+    """Returns the FunctionDefs that a graph holds, without copying its nodes."""
+    return [function.cached_definition for function in graph._functions.values()]
 
 
 class InputToOps:
