@@ -6,14 +6,31 @@ Names are imported on first use, so that importing the package does not import T
 import importlib
 from typing import Any
 
+from quantize.storage import registration as _registration
+
+_registration.install()
+
 _EXPORTS = {
     "data": ("read_images",),
     "errors": ("DataError", "ExportError", "ModelError", "QuantizeError", "UnsupportedError"),
     "input_to_ops": ("InputToOps",),
+    "inspection": ("choose_widths", "compare", "inspect"),
     "litert.exporting": ("ExportReport", "export"),
     "preparation": ("prepare",),
+    "session": (
+        "create_eval_graph",
+        "create_training_graph",
+        "experimental_create_eval_graph",
+        "experimental_create_training_graph",
+        "export_session",
+        "freeze_session",
+        "warm_start",
+    ),
     "settings": ("Rule", "load_recipe", "save_recipe"),
     "simulation.model": ("QuantizedModel",),
+    "training.distillation": ("distill",),
+    "training.logger": ("QuantizationLogger",),
+    "training.schedule": ("Schedule",),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

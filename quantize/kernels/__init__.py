@@ -14,6 +14,7 @@ from quantize.kernels import (  # noqa: F401 (each adds its rows)
     logic,
     reduction,
     resampling,
+    softmax,
 )
 from quantize.kernels.builder import LOWERINGS, Builder
 from quantize.kernels.steps import Tensor

@@ -106,17 +106,20 @@ def _exp_or_log(node: Node, b: Builder) -> Tensor:
     return b.emit(node.op.upper(), b.tensor(node.inputs[0]))
 
 
+def square_root(b: Builder, x: Tensor) -> Tensor:
+    """Only the newest LiteRT has a quantized SQRT."""
+    return b.emit("MUL", x, b.emit("RSQRT", x))
+
+
 @lowers("Sqrt")
 def _sqrt(node: Node, b: Builder) -> Tensor:
-    """Only the newest LiteRT has a quantized SQRT."""
-    x = b.tensor(node.inputs[0])
-    return b.emit("MUL", x, b.emit("RSQRT", x))
+    return square_root(b, b.tensor(node.inputs[0]))
 
 
 def _trained_grid(step: Step) -> tuple[float, int]:
     low, high = step.attrs["low"], step.attrs["high"]
     if step.bits == 16:
-        return max(-low, high) / 32767, 0
+        return high / 32767, 0
     scale = (high - low) / 255
     return scale, int(np.clip(math.floor(-low / scale + 0.5), 0, 255)) - 128
 
@@ -124,10 +127,11 @@ def _trained_grid(step: Step) -> tuple[float, int]:
 # A range that the model was trained with. It writes no op: its input takes that range.
 row(
     "FAKE_QUANT",
-    lambda x, low, high: tf.clip_by_value(x, low, high),
+    lambda x, low, high, bits: tf.clip_by_value(x, low, high),
     (1, 1),
     RangeRule.SHARED,
     fixed=_trained_grid,
+    only_width=lambda step: step.attrs["bits"],
     rounds=True,
 )
 
@@ -142,7 +146,11 @@ def _fake_quant(node: Node, b: Builder) -> Tensor:
     levels = 2 ** node.attr("num_bits") - 1 - node.attr("narrow_range")
     scale = max(high - low, _TINY) / levels
     low = -scale * float(np.clip(math.floor(-low / scale + 0.5), 0, levels))
-    return b.emit("FAKE_QUANT", b.tensor(node.inputs[0]), low=low, high=low + levels * scale)
+    high, bits = low + levels * scale, 8 if node.attr("num_bits") <= 8 else 16
+    if bits == 16:
+        high = max(-low * (32767 / 32768), high)
+        low = -high * (32768 / 32767)
+    return b.emit("FAKE_QUANT", b.tensor(node.inputs[0]), low=low, high=high, bits=bits)
 
 
 row("QUANTIZE", lambda x: x, (1, 1), version=lambda op: 2 * (op.outputs[0].dtype == "int16"))

@@ -8,9 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from graph_transforms import affine
-from graph_transforms.graph import Node
+from graph_transforms.graph import Node, Value
+from graph_transforms.patterns import Pattern
 from quantize.kernels import linear
-from quantize.kernels.builder import Builder, Declined, lowers, shape_of
+from quantize.kernels.builder import Builder, Claim, Declined, lowers, recognises, shape_of
 from quantize.kernels.expressions import Expr, call, literal
 from quantize.kernels.steps import Operand, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
@@ -104,15 +105,20 @@ def _squared_difference(node: Node, b: Builder) -> Tensor:
     return b.emit("MUL", difference, difference)
 
 
-def _reciprocal(b: Builder, x: Tensor) -> Tensor:
-    """Returns x / |x|^2, by way of RSQRT. LiteRT's DIV stops the program at a zero."""
-    root = b.emit("RSQRT", b.emit("ABS", x))
-    inverse = b.emit("MUL", root, root)
-    # The sign comes from a quotient that is 1 or -1 and so survives rounding.
-    return b.emit("MUL", b.emit("MUL", x, inverse), inverse)
-
-
-_POSITIVE = frozenset({"Sqrt", "Exp", "Sigmoid", "Softplus", "Abs", "Square", "Relu", "Relu6"})
+_POSITIVE = frozenset(
+    {
+        "Sqrt",
+        "Exp",
+        "Sigmoid",
+        "Softplus",
+        "Abs",
+        "Square",
+        "Relu",
+        "Relu6",
+        "ZerosLike",
+        "OnesLike",
+    }
+)
 _KEEP_SIGN = frozenset({"Sum", "Mean", "Max", "Reshape", "ExpandDims", "Squeeze", "Identity"})
 
 
@@ -124,20 +130,43 @@ def _is_never_negative(node: Node, depth: int = 8) -> bool:
     signs = (depth > 0 and _is_never_negative(x.node, depth - 1) for x in node.inputs)
     if node.op in _KEEP_SIGN:
         return next(signs)
+    if node.op in ("Select", "SelectV2"):
+        return all(list(signs)[1:])
     return any(signs) if node.op == "Maximum" else node.op in ("Add", "AddV2", "Mul") and all(signs)
 
 
-def _inverse(b: Builder, node: Node, slot: int) -> Tensor:
-    x = b.tensor(node.inputs[slot])
-    if not _is_never_negative(node.inputs[slot].node):
-        return _reciprocal(b, x)
-    root = b.emit("RSQRT", x)
-    return b.emit("MUL", root, root)
+def _inverse_factors(b: Builder, value: Value) -> list[Tensor]:
+    """Returns tensors whose product is 1 / value. LiteRT's DIV stops the program at a zero.
+
+    Each spans only the square root of the inverse's range, so they are applied one by one.
+    """
+    x = b.tensor(value)
+    if _is_never_negative(value.node):
+        return [b.emit("RSQRT", x)] * 2
+    root = b.emit("RSQRT", b.emit("ABS", x))
+    sign = b.emit("MUL", b.emit("MUL", x, root), root)
+    return [root, b.emit("MUL", sign, root)]
 
 
 @lowers("Reciprocal|Inv")
-def _lower_reciprocal(node: Node, b: Builder) -> Tensor:
-    return _inverse(b, node, 0)
+def _reciprocal(node: Node, b: Builder) -> Tensor:
+    return b.emit("MUL", *_inverse_factors(b, node.inputs[0]))
+
+
+_BY_ROOT = Pattern("RealDiv|Div", "x", Pattern("Sqrt", "square"))
+
+
+@recognises("RealDiv|Div")
+def _divide_by_root(root: Node, b: Builder) -> Claim | None:
+    match = _BY_ROOT.match(root)
+    if match is None or b.region.is_static(match["square"]):
+        return None
+
+    def lower(node: Node, b: Builder) -> Tensor:
+        factor = b.emit("RSQRT", b.tensor(match["square"]))
+        return _binary(b, node, "MUL", b.operand(match["x"]), factor)
+
+    return Claim(match.nodes, lower)
 
 
 @lowers("RealDiv|Div|DivNoNan")
@@ -148,7 +177,8 @@ def _divide(node: Node, b: Builder) -> Tensor:
         return folded
     x, y = b.operands(node.inputs)
     if isinstance(y, Tensor):
-        return _binary(b, node, "MUL", x, _inverse(b, node, 1))
+        first, second = _inverse_factors(b, node.inputs[1])
+        return _binary(b, node, "MUL", b.like(node, "MUL", x, first), second)
     is_guarded = node.op == "DivNoNan"
     factor = call("SelectV2", call("Greater", call("Abs", y), 0.0), 1.0 / y, 0.0)
     return _binary(b, node, "MUL", x, factor if is_guarded else 1.0 / y)

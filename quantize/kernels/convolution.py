@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms import affine
+from graph_transforms.attributes import Shape
 from graph_transforms.dilation import match_dilated
 from graph_transforms.graph import Node
 from quantize.kernels import layout
@@ -16,13 +17,14 @@ from quantize.kernels.builder import (
     Builder,
     Claim,
     Declined,
+    Size,
     known,
     lowers,
     product,
     recognises,
     shape_of,
 )
-from quantize.kernels.expressions import Expr, call, literal
+from quantize.kernels.expressions import Expr, call, vector
 from quantize.kernels.linear import RESCALE, Epilogue, absorb_epilogue
 from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import ONLY_8, Weights, row
@@ -38,7 +40,10 @@ def _windowed(
     strides = [attrs["stride_h"], attrs["stride_w"]]
     rates = [attrs["dilation_h_factor"], attrs["dilation_w_factor"]]
     if rates == [1, 1]:
-        return native(x, weights, [1, *strides, 1], attrs["padding"])
+        padding = attrs["padding"]
+        if padding == "VALID" and _is_padded_as_same(x, weights.shape[:2], strides):
+            x, padding = x.op.inputs[0], "SAME"
+        return native(x, weights, [1, *strides, 1], padding)
     if strides != [1, 1]:
         return native(x, weights, [1, *strides, 1], attrs["padding"], dilations=rates)
     return tf.nn.with_space_to_batch(
@@ -48,6 +53,17 @@ def _windowed(
         lambda batches, num_spatial_dims, padding: native(batches, weights, [1] * 4, padding),
         filter_shape=weights.shape,
     )
+
+
+def _is_padded_as_same(x: tf.Tensor, window: Sequence[int], strides: Sequence[int]) -> bool:
+    """Says whether a graph can skip the Pad that made `x`, and with it two copies in training."""
+    if not tf.is_symbolic_tensor(x) or x.op.type != "Pad":
+        return False
+    source, amounts = x.op.inputs
+    if not source.shape[1:3].is_fully_defined():
+        return False
+    same = [[0, 0], *map(same_padding, source.shape[1:3], window, strides), [0, 0]]
+    return np.array_equal(tf.get_static_value(amounts), same)
 
 
 def _conv(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor, groups: int, **attrs: Any) -> Any:
@@ -242,56 +258,116 @@ def _dilated(root: Node, b: Builder) -> Claim | None:
     return Claim([conv, *found.nodes], lower)
 
 
-@lowers("Conv2DBackpropInput")
-def _conv_transpose(node: Node, b: Builder) -> Tensor:
-    sizes, filters, data = node.inputs
-    if spatial(node, "dilations") != [1, 1] or node.attr("padding") == "EXPLICIT":
-        raise Declined("LiteRT's transposed convolution has no dilation or explicit padding")
-    axis = affine.channel_axis(node, 4)
-    order = [0, 1, 2, 3] if axis == -1 else [0, 2, 3, 1]
-    shape = [shape_of(node.output())[i] for i in order]
-    (shape[3],) = known(shape_of(filters)[2])
-    weights = call("transpose", b.static(filters, "filter"), [0, 1, 3, 2])
-    epilogue = absorb_epilogue(b, axis)
-    stride_h, stride_w = spatial(node, "strides")
+def _spread(weights: Expr, shape: list[int], axis: int, rate: int) -> Expr:
+    """Puts zeros between the taps along an axis, and updates `shape`."""
+    if rate == 1:
+        return weights
+    places = np.arange((shape[axis] - 1) * rate + 1)
+    taps = np.where(places % rate, shape[axis], places // rate)
+    zeros = [[0, int(i == axis)] for i in range(len(shape))]
+    shape[axis] = len(places)
+    return call("take", call("pad", weights, zeros), taps, axis)
+
+
+def _conv_transpose_2d(
+    node: Node, b: Builder, x: Tensor, weights: Expr, window: list[int], sizes: Expr, shape: Shape
+) -> tuple[Tensor, Epilogue]:
+    """Emits the op over NHWC, with [height, width, inputs, outputs] weights."""
+    if node.attr("padding") == "EXPLICIT":
+        raise Declined("LiteRT's transposed convolution has no explicit padding")
+    for axis, rate in enumerate(spatial(node, "dilations")[-2:]):
+        weights = _spread(weights, window, axis, rate)
+    epilogue = absorb_epilogue(b, affine.channel_axis(node, len(shape_of(node.output()))))
+    stride_h, stride_w = spatial(node, "strides")[-2:]
     y = b.emit(
         "TRANSPOSE_CONV",
-        b.move_axis(b.tensor(data), axis, -1),
-        *epilogue.fold(weights, *known(shape[3])),
-        call("gather", b.index(sizes, "output size"), order),
-        shape=tuple(shape),
+        x,
+        *epilogue.fold(weights, window[3]),
+        sizes,
+        shape=(*shape[:3], window[3]),
         activation=epilogue.activation,
         padding=node.attr("padding"),
         stride_h=stride_h,
         stride_w=stride_w,
     )
+    return y, epilogue
+
+
+@lowers("Conv2DBackpropInput")
+def _conv_transpose(node: Node, b: Builder) -> Tensor:
+    sizes, filters, data = node.inputs
+    axis = affine.channel_axis(node, 4)
+    order = [0, 1, 2, 3] if axis == -1 else [0, 2, 3, 1]
+    height, width, outputs, inputs = known(*shape_of(filters))
+    y, epilogue = _conv_transpose_2d(
+        node,
+        b,
+        b.move_axis(b.tensor(data), axis, -1),
+        call("transpose", b.static(filters, "filter"), [0, 1, 3, 2]),
+        [height, width, inputs, outputs],
+        call("gather", b.index(sizes, "output size"), order),
+        tuple(shape_of(node.output())[i] for i in order),
+    )
     return epilogue.finish(b, b.move_axis(y, -1, axis))
+
+
+def _stacked_frames(
+    b: Builder, x: Tensor, padding: Sequence[int], offsets: Sequence[int], stride: int, gap: int = 0
+) -> tuple[Tensor, list[Size]]:
+    """Turns an NDHWC tensor into images whose channels hold the frames under one window.
+
+    LiteRT's 3-D convolutions are float only, and a 2-D one over these does the same. `gap` frames
+    of zeros follow each one. Also returns the sizes of the two axes that were merged.
+    """
+    batch, frames, height, width, channels = b.sizes(x)
+    pixels = product([height, width])
+    if gap:
+        x = b.reshape(x, [batch, frames, pixels, channels])
+        x = layout.pad(b, x, [[0, 0], [0, 0], [0, gap * known(x.shape[2])[0]], [0, 0]])
+    x = b.reshape(x, [batch, product([frames, gap + 1]), pixels, channels])
+    x = layout.pad(b, x, [[0, 0], np.maximum(padding, 0).tolist(), [0, 0], [0, 0]])
+    starts = known(x.shape[1])[0] + min(padding[1], 0) - max(offsets)
+    taps = [layout.slice_axis(b, x, 1, range(i, i + starts, stride)) for i in offsets]
+    x = layout.concatenate(b, taps, 3)
+    _, frames, _, channels = b.sizes(x)
+    return b.reshape(x, [product([batch, frames]), height, width, channels]), [batch, frames]
 
 
 @lowers("Conv3D")
 def _conv_3d(node: Node, b: Builder) -> Tensor:
-    """LiteRT's is float only, so the frames under the window become the channels of a 2-D one."""
     axis = affine.channel_axis(node, 5)
     x = b.move_axis(b.tensor(node.inputs[0]), axis, -1)
     depth, height, width, inputs, outputs = known(*shape_of(node.inputs[1]))
     if inputs != x.shape[-1]:
         raise Declined("it is grouped")
     (stride, *strides), (rate, *rates) = spatial(node, "strides"), spatial(node, "dilations")
-    reach = (depth - 1) * rate + 1
-    if (padding := node.attr("padding")) == "SAME":
-        x = layout.pad(
-            b, x, [[0, 0], same_padding(*known(x.shape[1]), reach, stride), *[[0, 0]] * 3]
-        )
-    (frames,) = known(x.shape[1])
-    starts = range(0, reach, rate)
-    taps = [layout.slice_axis(b, x, 1, range(i, i + frames - reach + 1, stride)) for i in starts]
-    x = layout.concatenate(b, taps, 4)
-    batch, frames_out, *image = b.sizes(x)
+    reach, padding = (depth - 1) * rate + 1, node.attr("padding")
+    amounts = same_padding(known(x.shape[1])[0], reach, stride) if padding == "SAME" else [0, 0]
+    x, leading = _stacked_frames(b, x, amounts, range(0, reach, rate), stride)
     shape = [height, width, depth * inputs, outputs]
     weights = call("transpose", b.static(node.inputs[1], "filter"), [1, 2, 0, 3, 4])
-    epilogue = absorb_epilogue(b, axis)
-    x = b.reshape(x, [product([batch, frames_out]), *image])
-    weights = call("reshape", weights, literal(shape))
+    weights, epilogue = call("reshape", weights, shape), absorb_epilogue(b, axis)
     y = _convolve(b, x, weights, shape, epilogue, strides=strides, rates=rates, padding=padding)
-    y = b.reshape(y, [batch, frames_out, *b.sizes(y)[1:]])
-    return epilogue.finish(b, b.move_axis(y, -1, axis))
+    return epilogue.finish(b, b.move_axis(b.reshape(y, leading + b.sizes(y)[1:]), -1, axis))
+
+
+@lowers("Conv3DBackpropInputV2")
+def _conv_3d_transpose(node: Node, b: Builder) -> Tensor:
+    """Along the depth, this is a plain convolution of the spread frames with the taps reversed."""
+    _, filters, data = node.inputs
+    axis, result = affine.channel_axis(node, 5), shape_of(node.output())
+    x = b.move_axis(b.tensor(data), axis, -1)
+    depth, height, width, outputs, inputs = known(*shape_of(filters))
+    frames, *image = known(*(result[1:4] if axis == -1 else result[2:]))
+    stride, rate = spatial(node, "strides")[0], spatial(node, "dilations")[0]
+    reach = (depth - 1) * rate + 1
+    cropped = same_padding(frames, reach, stride)[0] if node.attr("padding") == "SAME" else 0
+    amounts = [reach - 1 - cropped, frames + cropped - stride * known(x.shape[1])[0]]
+    x, leading = _stacked_frames(b, x, amounts, range(reach - 1, -1, -rate), 1, stride - 1)
+    window = [height, width, depth * inputs, outputs]
+    weights = call(
+        "reshape", call("transpose", b.static(filters, "filter"), [1, 2, 0, 4, 3]), window
+    )
+    sizes = vector([b.sizes(x)[0], *image, outputs])
+    y, epilogue = _conv_transpose_2d(node, b, x, weights, window, sizes, (x.shape[0], *image))
+    return epilogue.finish(b, b.move_axis(b.reshape(y, [*leading, *image, outputs]), -1, axis))

@@ -27,6 +27,7 @@ ELEMENTWISE: dict[str, Callable[..., tf.Tensor]] = {
     "Cosh": tf.cosh,
     "Div": tf.realdiv,
     "Elu": tf.nn.elu,
+    "Equal": tf.equal,
     "Erf": tf.math.erf,
     "Erfc": tf.math.erfc,
     "Exp": tf.exp,
@@ -43,6 +44,7 @@ ELEMENTWISE: dict[str, Callable[..., tf.Tensor]] = {
     "Minimum": tf.minimum,
     "Mul": tf.multiply,
     "Neg": tf.negative,
+    "NotEqual": tf.not_equal,
     "Pow": tf.pow,
     "RealDiv": tf.realdiv,
     "Reciprocal": tf.math.reciprocal,
@@ -73,9 +75,11 @@ _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {
     "floordiv": tf.math.floordiv,
     "gather": tf.gather,
     "int32": lambda x: tf.cast(x, tf.int32),
+    "pad": tf.pad,
     "reshape": tf.reshape,
     "shape": tf.shape,
     "stack": lambda *scalars: tf.stack(scalars),
+    "take": lambda x, indices, axis: tf.gather(x, indices, axis=axis),
     "transpose": tf.transpose,
 }
 

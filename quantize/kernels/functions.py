@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node, Value
+from quantize.kernels.activations import square_root
 from quantize.kernels.builder import LOWERINGS, Builder, Claim, Region, recognises
 from quantize.kernels.expressions import ELEMENTWISE, Evaluator, Expr, call, literal, named
 from quantize.kernels.steps import Tensor
@@ -75,8 +76,10 @@ def _cone(x: Value, nodes: list[Node]) -> Cone:
         for value in node.inputs:
             if value in terms:
                 continue
-            if value.shape is not None and set(value.shape) <= {1} and value.constant is not None:
-                terms[value] = literal(value.constant.item())
+            if value.node.op in ("ZerosLike", "OnesLike"):
+                terms[value] = literal(float(value.node.op == "OnesLike"))
+            elif (number := _uniform(value)) is not None:
+                terms[value] = literal(number)
             else:
                 terms[value] = named(str(len(parameters)))
                 parameters.append(value)
@@ -90,6 +93,13 @@ def _cone(x: Value, nodes: list[Node]) -> Cone:
             term = call("SelectV2" if node.op == "Select" else node.op, *args)
         terms[node.output()] = term
     return Cone(x, tuple(nodes), terms[nodes[0].output()], tuple(parameters))
+
+
+def _uniform(value: Value) -> float | None:
+    """Returns the one number that fills a constant."""
+    array = value.node.inputs[1].constant if value.node.op == "Fill" else value.constant
+    is_uniform = array is not None and array.size and (array == array.flat[0]).all()
+    return array.flat[0].item() if array is not None and is_uniform else None
 
 
 def _probe(function: Expr, x: np.ndarray, parameter: float = 0.0) -> np.ndarray:
@@ -113,6 +123,9 @@ def _identify(function: Expr, has_parameters: bool) -> tuple[str, dict[str, bool
             for name, attrs, reference in _KNOWN:
                 if _agree(values, reference(tf.constant(_PROBES)).numpy()):
                     return name, attrs
+            # What a root gives for negative inputs is of no use to anyone.
+            if _agree(values[_PROBES >= 0], np.sqrt(_PROBES[_PROBES >= 0])):
+                return "SQRT", {}
         for parameter in (-1.7, 0.3, 2.3):
             slope = -_probe(function, np.float32(-1), parameter)
             wanted = np.where(_PROBES > 0, _PROBES, slope * _PROBES)
@@ -127,6 +140,8 @@ def _lower(cone: Cone, name: str, attrs: dict[str, bool], b: Builder) -> Tensor:
         return b.emit("MUL", x, b.emit("LOGISTIC", x))
     if name == "SQUARE":
         return b.emit("MUL", x, x)
+    if name == "SQRT":
+        return square_root(b, x)
     if name == "LOOKUP":
         return b.emit("LOOKUP", x, function=cone.function)
     if name != "PRELU":

@@ -54,7 +54,7 @@ def _stop_at_missing_gradients(graph: Graph) -> None:
     """An op such as Mfcc has no gradient, and TensorFlow raises an error if asked for one."""
     registered = set(ops.gradient_registry.list())
     for node in graph:
-        if node.op not in registered:
+        if node.inputs and node.op not in registered:
             dtypes = signatures.output_types(node, graph.library)
             for value in node.used_outputs:
                 if (dtype := dtypes[value.index]).is_floating or dtype.is_complex:

@@ -257,7 +257,7 @@ def _pad_with(node: Node, b: Builder) -> Tensor:
 
 row("TILE", tf.tile, (3, 3), FOLLOWS, micro=NEVER, ethos=NEVER)
 row("BROADCAST_TO", tf.broadcast_to, (3, 3), FOLLOWS, ethos=NEVER)
-row("REVERSE_V2", tf.reverse, (3, 1), FOLLOWS, version=lambda op: 2 * op.reads("bool"))
+row("REVERSE_V2", tf.reverse, (3, 1), FOLLOWS, ethos=NEVER, version=lambda op: 2 * op.reads("bool"))
 
 
 def _repeated(b: Builder, x: Tensor, multiples: Sequence[int]) -> Tensor:
@@ -286,8 +286,24 @@ def _broadcast_to(node: Node, b: Builder) -> Tensor:
 @lowers("ReverseV2")
 def _reverse(node: Node, b: Builder) -> Tensor:
     x = b.tensor(node.inputs[0])
-    for axis in constant(node.inputs[1], "axis").tolist():
-        x = b.emit("REVERSE_V2", x, literal([axis % x.rank]))
+    for axis in np.mod(constant(node.inputs[1], "axis"), x.rank).tolist():
+        if b.has("REVERSE_V2"):
+            x = b.emit("REVERSE_V2", x, literal([axis]))
+        else:
+            places = reversed(range(*known(x.shape[axis])))
+            x = concatenate(b, [slice_axis(b, x, axis, range(i, i + 1)) for i in places], axis)
+    return x
+
+
+@lowers("Roll")
+def _roll(node: Node, b: Builder) -> Tensor:
+    x = b.tensor(node.inputs[0])
+    shifts, axes = (constant(value, "shift").ravel().tolist() for value in node.inputs[1:])
+    for shift, axis in zip(shifts, np.mod(axes, x.rank).tolist()):
+        (size,) = known(x.shape[axis])
+        if cut := -shift % size:
+            parts = [slice_axis(b, x, axis, kept) for kept in (range(cut, size), range(cut))]
+            x = concatenate(b, parts, axis)
     return x
 
 

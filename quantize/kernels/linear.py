@@ -18,6 +18,7 @@ from quantize.kernels.table import BOTH, ONLY_8, Weights, row
 
 # XNNPACK refuses a larger rescale, and the other kernels flush a smaller one to zero.
 RESCALE = {"combines": "product", "ratios": (2.0**-31, 256.0)}
+MASKED = -5e3  # Before a softmax, values below this are a mask's. The mildest in use is -1e4.
 
 
 @dataclasses.dataclass
@@ -210,8 +211,11 @@ def scale_and_shift(node: Node, b: Builder) -> Tensor | None:
     chain = affine.chain_after(node.output(), channels, b.region.is_parameter, b.region.free_reader)
     links = [link for link in [first, *chain] if link.kind != "same"]
     scales = [v for link in links if link.kind in ("mul", "div", "norm") for v in link.operands]
-    if len(links) < 2 and first.kind != "norm" and all(set(shape_of(v)) <= {1} for v in scales):
-        return None
+    if first.kind != "norm" and all(set(shape_of(v)) <= {1} for v in scales):
+        # MUL can clip the huge factor of a mask to what matters; a weight cannot be clipped.
+        is_mask = any(v.constant is not None and v.constant.item() < MASKED for v in scales)
+        if len(links) < 2 or is_mask:
+            return None
     x = b.move_axis(b.tensor(data[0]), axis, -1)
     sizes = b.sizes(x)
     epilogue = absorb_epilogue(b, axis)

@@ -29,6 +29,7 @@ row(
     (1, 1),
     ethos=NEVER,
     version=lambda op: 3 * op.reads("int8"),
+    only_width=lambda step: 16 if step.tensors[0].is_real else None,
 )
 
 
@@ -62,7 +63,19 @@ row(
     (1, 1),
     RangeRule.FIXED,
     fixed=_integer_grid,
+    only_width=lambda step: None if step.tensors[0].dtype == "uint8" else 16,
 )
+
+
+_MOVES = {"Reshape", "ExpandDims", "Squeeze", "Transpose", "Slice", "StridedSlice", "Identity"}
+
+
+def _holds_integers(node: Node) -> bool:
+    """Says whether a real tensor's codes are the integers that it was cast from."""
+    while node.op in _MOVES or node.op == "ResizeNearestNeighbor":
+        node = node.inputs[0].node
+    is_cast = node.op == "Cast" and node.attr("SrcT") in (tf.int32, tf.int64)
+    return is_cast and node.inputs[0].node.op != "Placeholder"
 
 
 @lowers("Cast")
@@ -73,8 +86,11 @@ def _cast(node: Node, b: Builder) -> Tensor:
     if y.is_real:
         if x.dtype == "bool":
             return b.like(node, "SELECT_V2", x, literal(1.0), literal(0.0))
+        if x.dtype != "uint8":  # The cast to 16 bits would wrap round.
+            x = b.emit("MINIMUM", x, literal(32767, x.dtype))
+            x = b.emit("MAXIMUM", x, literal(-32768, x.dtype))
         return b.like(node, "FROM_INTEGER", x)
-    if not x.is_real:
+    if not x.is_real or (y.dtype != "bool" and _holds_integers(node.inputs[0].node)):
         return b.like(node, "CAST", x, to=y.dtype)
     if y.dtype == "bool":
         return b.like(node, "NOT_EQUAL", x, literal(0.0))

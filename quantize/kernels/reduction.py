@@ -15,9 +15,9 @@ from quantize.kernels.builder import Builder, Declined, constant, known, lowers,
 from quantize.kernels.convolution import spatial, stride_objection
 from quantize.kernels.expressions import call, literal, named, vector
 from quantize.kernels.steps import Step, Tensor
-from quantize.kernels.table import NEVER, ONLY_8, RangeRule, by_width, row
+from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
-FOLLOWS, FIXED = RangeRule.FOLLOWS, RangeRule.FIXED
+FOLLOWS = RangeRule.FOLLOWS
 
 
 def _pool(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -236,46 +236,6 @@ def _top_k(node: Node, b: Builder) -> list[Tensor]:
     x, shape = b.tensor(node.inputs[0]), node.output().shape or ()
     inputs = [x, b.index(node.inputs[1], "count")]
     return b.emit_many("TOPK_V2", inputs, [shape, shape], [x.dtype, "int32"])
-
-
-# Below this span the kernels' multiplier underflows, and they abort the process.
-_LOGITS = {"input_spans": (2.0**-8, math.inf)}
-row(
-    "SOFTMAX",
-    lambda x, beta: tf.nn.softmax(x),
-    (2, 3),
-    FIXED,
-    options="Softmax",
-    fixed=by_width((1 / 256, -128), (2.0**-15, 0)),
-    tolerance=(1, 48),
-    **_LOGITS,
-)
-row(
-    "LOG_SOFTMAX",
-    tf.nn.log_softmax,
-    (2, 2),
-    FIXED,
-    litert=ONLY_8,
-    micro=ONLY_8,
-    ethos=NEVER,
-    fixed=lambda step: (1 / 16, 127),
-    **_LOGITS,
-)
-
-
-@lowers("Softmax")
-def _softmax(node: Node, b: Builder) -> Tensor:
-    return b.emit("SOFTMAX", b.tensor(node.inputs[0]), beta=1.0)
-
-
-@lowers("LogSoftmax")
-def _log_softmax(node: Node, b: Builder) -> Tensor:
-    x = b.tensor(node.inputs[0])
-    if b.has("LOG_SOFTMAX") or not b.has("EXP"):
-        return b.emit("LOG_SOFTMAX", x)
-    x = b.emit("SUB", x, reduce(b, "REDUCE_MAX", x, [-1], keep_dims=True))
-    total = reduce(b, "SUM", b.emit("EXP", x), [-1], keep_dims=True)
-    return b.emit("SUB", x, b.emit("LOG", total))
 
 
 @lowers("|".join(sorted(affine.FUSED_BATCH_NORMS)))

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
 
 from graph_transforms import affine
 from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import Pattern
-from quantize.kernels.builder import Builder, Claim, known, lowers, product, recognises
-from quantize.kernels.expressions import vector
+from quantize.kernels import layout, linear
+from quantize.kernels.builder import (
+    Builder,
+    Claim,
+    Declined,
+    constant,
+    known,
+    lowers,
+    product,
+    recognises,
+    shape_of,
+)
+from quantize.kernels.convolution import same_padding
+from quantize.kernels.expressions import literal, vector
 from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
@@ -30,13 +40,29 @@ def _resize_objection(step: Step, target: str) -> str | None:
     return f"a resize enlarges both axes by {'2' if is_centred else '2, 4 or 8'}"
 
 
-def _resize(op: Any) -> Any:
-    return lambda x, size, **attrs: op(images=x, size=size, **attrs)
+def _nearest(x: tf.Tensor, size: tf.Tensor, **attrs: bool) -> tf.Tensor:
+    return tf.raw_ops.ResizeNearestNeighbor(images=x, size=size, **attrs)
+
+
+def _bilinear(x: tf.Tensor, size: tf.Tensor, fixed_point: bool = False, **attrs: bool) -> tf.Tensor:
+    if not fixed_point:
+        return tf.raw_ops.ResizeBilinear(images=x, size=size, **attrs)
+    # The built-in kernel steps through the image in 1024ths of a pixel, so its positions drift.
+    for axis in (1, 2):
+        old, new = tf.shape(x)[axis], size[axis - 1]
+        corner = tf.cast(attrs["align_corners"] & (new > 1), tf.int32)
+        stride = (1024 * (old - corner) + (new - corner) // 2) // (new - corner)
+        start = stride // 2 - 512 if attrs["half_pixel_centers"] else 0
+        positions = tf.clip_by_value(tf.range(new) * stride + start, 0, 1024 * (old - 1))
+        low, high = (tf.gather(x, (positions + up) // 1024, axis=axis) for up in (0, 1023))
+        share = tf.reshape(tf.cast(positions % 1024, x.dtype) / 1024, [-1] + [1] * (3 - axis))
+        x = low + (high - low) * share
+    return x
 
 
 row(
     "RESIZE_NEAREST_NEIGHBOR",
-    _resize(tf.raw_ops.ResizeNearestNeighbor),
+    _nearest,
     (2, 4),
     FOLLOWS,
     options="ResizeNearestNeighbor",
@@ -45,14 +71,13 @@ row(
 )
 row(
     "RESIZE_BILINEAR",
-    _resize(tf.raw_ops.ResizeBilinear),
+    _bilinear,
     (2, 4),
     FOLLOWS,
     options="ResizeBilinear",
     micro=ONLY_8,
     rounds=True,
-    # Positions have 10 fractional bits, which shows at 16 bits, and on large images at 8.
-    tolerance=(1, 64),
+    builtin_attrs={"fixed_point": True},
     version=lambda op: 3 * op.attrs["half_pixel_centers"],
     objection=_resize_objection,
 )
@@ -66,6 +91,28 @@ def _lower_resize(node: Node, b: Builder) -> Tensor:
         x = b.emit("FROM_INTEGER", x, dtype="float32")
     attrs = {name: node.attr(name) for name in ("align_corners", "half_pixel_centers")}
     return b.like(node, kernel, x, b.index(node.inputs[1], "size"), **attrs)
+
+
+@lowers("ResizeBicubic|ResizeArea|ScaleAndTranslate")
+def _filtered_resize(node: Node, b: Builder) -> Tensor:
+    """Each of these filters rows and columns apart, so it is a matrix product along each axis."""
+    x = b.tensor(node.inputs[0])
+    if not x.is_real:
+        raise Declined("it resizes integers; cast them to float first")
+    op = getattr(tf.raw_ops, node.op)
+    attrs = {name: node.attr(name) for name in node.attr_names if name[0].islower()}
+    names = ("size", "scale", "translation")
+    given = {name: constant(value, name) for name, value in zip(names, node.inputs[1:])}
+    for axis, old in zip((1, 2), known(*x.shape[1:3])):
+        # Resizing an identity matrix along its rows gives the filter.
+        others = {"size": 1, "scale": 1.0, "translation": 0.0}
+        along = {name: [pair[axis - 1].item(), others[name]] for name, pair in given.items()}
+        with tf.__internal__.eager_context.eager_mode():
+            matrix = op(images=tf.eye(old)[None, :, None, :], **along, **attrs)[0, :, 0].numpy().T
+        rows = b.move_axis(x, axis, -1)
+        y = linear.dense(b, rows, literal(matrix), matrix.shape[1], linear.Epilogue())
+        x = b.move_axis(y, -1, axis)
+    return x
 
 
 _REPEAT = Pattern("Reshape", Pattern("Tile|BroadcastTo", Pattern("*", name="unit"), "_"), "shape")
@@ -150,6 +197,38 @@ def _blocks(node: Node, b: Builder) -> Tensor:
     return b.move_axis(y, -1, axis)
 
 
+@lowers("ExtractImagePatches")
+def _patches(node: Node, b: Builder) -> Tensor:
+    x = b.tensor(node.inputs[0])
+    windows, strides, rates = (node.attr(name) for name in ("ksizes", "strides", "rates"))
+    batch, sizes = b.sizes(x)[0], [1, *known(*x.shape[1:])]
+    counts = [1, *known(*shape_of(node.output())[1:])]
+    if all(sizes[i] == counts[i] * windows[i] and strides[i] == windows[i] for i in (1, 2)):
+        runs = [product([batch, counts[1]]), windows[1], counts[2], windows[2] * sizes[3]]
+        if max(rates) == 1:
+            return b.reshape(b.transpose(b.reshape(x, runs), [0, 2, 1, 3]), [batch, *counts[1:]])
+    reach = [(window - 1) * rate + 1 for window, rate in zip(windows, rates)]
+    if node.attr("padding") == "SAME":
+        x = layout.pad(b, x, list(map(same_padding, sizes, reach, strides)))
+    for axis in (2, 1):
+        span = (counts[axis] - 1) * strides[axis] + 1
+        starts = range(0, reach[axis], rates[axis])
+        taps = [layout.slice_axis(b, x, axis, range(i, i + span, strides[axis])) for i in starts]
+        x = layout.concatenate(b, taps, 3)
+    return x
+
+
 _BATCHES = {"micro": ONLY_8, "ethos": NEVER, "version": lambda op: 3 * (op.rank != 4)}
-row("SPACE_TO_BATCH_ND", tf.space_to_batch, (2, 4), FOLLOWS, covers="SpaceToBatchND", **_BATCHES)
+row("SPACE_TO_BATCH_ND", tf.space_to_batch, (2, 4), FOLLOWS, **_BATCHES)
 row("BATCH_TO_SPACE_ND", tf.batch_to_space, (2, 4), FOLLOWS, covers="BatchToSpaceND", **_BATCHES)
+
+
+@lowers("SpaceToBatchND")
+def _space_to_batch(node: Node, b: Builder) -> Tensor:
+    x = b.tensor(node.inputs[0])
+    blocks, amounts = (b.index(value, "block shape or padding") for value in node.inputs[1:])
+    if b.target == "tflite-micro":  # It pads with code 0, whatever the zero point.
+        sizes = constant(node.inputs[2], "padding").tolist()
+        x = layout.pad(b, x, [[0, 0], *sizes, *[[0, 0]] * (x.rank - len(sizes) - 1)])
+        amounts = amounts * 0
+    return b.like(node, "SPACE_TO_BATCH_ND", x, blocks, amounts)

@@ -73,6 +73,9 @@ class Kernel:
     input_spans: tuple[float, float] = (0.0, float("inf"))
     interpolates: bool = False  # At 16 bits, between the 513 entries of a table.
     undefined: int | None = None  # That table's code for inputs up to zero, if they have no result.
+    # Attrs with which `compute` rounds as the built-in kernel does, where XNNPACK's is finer.
+    builtin_attrs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    only_width: Callable[[Step], int | None] = lambda step: None  # Where a use has no choice.
     tolerance: tuple[int, int] = (1, 1)  # Steps from the simulation, at 8 and at 16 bits.
     order: tuple[int, ...] | None = None  # The operands' order in the file, if it differs.
     version: Callable[[Any], int] | None = None  # Of a `litert.operators.Operator`.
@@ -81,6 +84,10 @@ class Kernel:
 
     def widths(self, target: str) -> tuple[int, ...]:
         return {"litert": self.litert, "tflite-micro": self.micro, "ethos-u": self.ethos}[target]
+
+    def greatest_ratio(self, bits: int) -> float:
+        """A product of two 16-bit codes leaves MUL no room to scale up in 32 bits."""
+        return 1.0 if self.name == "MUL" and bits == 16 else self.ratios[1]
 
     @property
     def keeps_range(self) -> bool:
@@ -97,6 +104,12 @@ def row(name: str, compute: Callable[..., Any], *args: Any, **fields: Any) -> Ke
 
 def by_width(at_8: tuple[float, int], at_16: tuple[float, int]) -> Callable[[Step], Any]:
     return lambda step: at_8 if step.bits == 8 else at_16
+
+
+def as_builtin(step: Step) -> Step:
+    """Returns a step as LiteRT's built-in kernels and tflite-micro's run it."""
+    attrs = KERNELS[step.kernel].builtin_attrs
+    return step.replace(attrs={**step.attrs, **attrs}) if attrs else step
 
 
 def compute(step: Step, operands: list[tf.Tensor], activate: bool = True) -> list[tf.Tensor]:

@@ -35,7 +35,9 @@ def _merged(op: Operator, before: Operator | None) -> Operator:
         source = before.inputs[0] if before and before.code == "RESHAPE" else op.inputs[0]
         return reshape(source, op.outputs[0])
     is_convolution = op.code in ("CONV_2D", "DEPTHWISE_CONV_2D") and op.attrs["padding"] == "VALID"
-    if is_convolution and before and before.code == "PAD":
+    # Ethos-U takes larger strides with VALID padding only.
+    is_short = is_convolution and max(op.attrs["stride_h"], op.attrs["stride_w"]) <= 3
+    if is_short and before and before.code == "PAD":
         x, window = before.inputs[0], op.inputs[1].shape
         same = [
             same_padding(

@@ -121,26 +121,24 @@ def normalising(flow: Flow) -> set[Step]:
         # What is squared is the input or its mean. The input has no more bits to give.
         return [s for s in before if s.kernel in _AVERAGES] if _is_square(step) else before
 
-    found: set[Step] = set()
-    place = {step: i for i, step in enumerate(flow.cover.steps)}
-    for root in (step for step in flow.cover.steps if step.kernel == "RSQRT"):
-        statistics = _closure([root], sources)
-        data = {x for step in statistics for x in step.tensors}
-        # Take each step that needs nothing but the data and the root's results.
-        waiting, results = flow.after(root), set(root.outputs)
-        while waiting:
-            step = min(waiting, key=place.__getitem__)
-            waiting = [other for other in waiting if other is not step]
-            is_inside = all(x in results or x in data for x in step.tensors)
-            if step.kernel == "MUL" or (step.kernel in _ARITHMETIC and is_inside):
-                statistics.add(step)
-            elif not KERNELS[step.kernel].keeps_range:
-                continue
-            # A product with the data is the result, unless a term is still to be added to it.
-            if step.kernel != "MUL" or is_inside:
-                results.update(step.outputs)
-                waiting += flow.after(step)
-        found |= statistics
+    found = _closure((step for step in flow.cover.steps if step.kernel == "RSQRT"), sources)
+    factors: set[Tensor] = set()  # Roots, alone or scaled.
+    terms: set[Tensor] = set()  # Products of those with the data.
+    for step in flow.cover.steps:
+        inputs = set(step.tensors)
+        is_scaled = step.kernel == "MUL" or KERNELS[step.kernel].keeps_range
+        if step.kernel == "RSQRT" or (is_scaled and inputs <= factors):
+            factors.update(step.outputs)
+            found.add(step)
+        elif step.kernel == "MUL" and (inputs & factors or len(inputs & terms) == 2):
+            terms.update(step.outputs)
+            found.add(step)
+        elif step.kernel in ("ADD", "SUB") and inputs <= terms:
+            # In x * root + (beta - mean * root), two large terms cancel.
+            if len(inputs) == 2:
+                found.update([step, *flow.before(step)])
+            else:
+                terms.update(step.outputs)
     return found
 
 

@@ -6,7 +6,9 @@ import dataclasses
 from collections.abc import Collection
 
 from quantize.kernels import KERNELS, RangeRule
+from quantize.kernels.expressions import Expr
 from quantize.kernels.steps import Step, Tensor
+from quantize.kernels.table import as_builtin
 from quantize.planning.cover import Cover, readers_of
 from quantize.settings import Rule, Settings
 
@@ -54,8 +56,7 @@ def assign_widths(
         is_free = kernel.rule is RangeRule.FOLLOWS or (kernel.keeps_range and not asked(step))
         if is_free and len(given) == 1:
             bits = given.pop()
-        if step.kernel == "FROM_INTEGER" and step.tensors[0].dtype != "uint8":
-            bits = 16
+        bits = kernel.only_width(step) or bits
         if bits not in (available := kernel.widths(settings.target)):
             bits = available[0]
         if asked(step) or (kernel.keeps_range and not pinned.isdisjoint(step.tensors)):
@@ -74,13 +75,19 @@ def assign_widths(
 
 def _with_widths(step: Step, bits: int, settings: Settings, rule: Rule) -> Step:
     weights = KERNELS[step.kernel].weights
+    if bits == 16 or settings.target != "litert":  # Beyond XNNPACK's reach.
+        step = as_builtin(step)
     if weights is None:
         return step.replace(bits=bits)
     weight_bits = rule.weight_bits or settings.weight_bits
     # Where 4 bits would be stored in 8, they cost accuracy and save nothing; Vela compresses them.
     is_stored_wide = bits not in weights.packed.get(settings.target, ())
-    is_scale = getattr(step.inputs[1], "op", None) == "broadcast"
-    if is_scale or (weight_bits <= 4 and is_stored_wide and settings.target != "ethos-u"):
+    # A norm's scales, and filters that a rule made, are few and have no slack to give.
+    operand = step.inputs[1]
+    is_exact = isinstance(operand, Expr) and (
+        operand.op == "broadcast" or not any(operand.tensors())
+    )
+    if is_exact or (weight_bits <= 4 and is_stored_wide and settings.target != "ethos-u"):
         weight_bits = 8
     per_channel = settings.per_channel if rule.per_channel is None else rule.per_channel
     return step.replace(bits=bits, weight_bits=weight_bits, per_channel=per_channel)

@@ -1,0 +1,39 @@
+"""The real clients of the small targets: the tflite-micro runtime and the Vela compiler."""
+
+import contextlib
+import io
+import pathlib
+import tempfile
+
+import numpy as np
+from ethosu.vela import vela
+from tflite_micro.python.tflite_micro import runtime
+
+from tests.oracles import File, decode, encode
+
+
+def run_on_micro(file, *inputs):
+    """Runs each sample in tflite-micro, and returns real values as `File` does."""
+    details = file.interpreter()
+    ins, outs = details.get_input_details(), details.get_output_details()
+    micro = runtime.Interpreter.from_bytes(file.content, arena_size=2**24)
+    rows = []
+    for sample in zip(*inputs):
+        for i, (detail, x) in enumerate(zip(ins, sample)):
+            micro.set_input(encode(detail, x).reshape(detail["shape"]), i)
+        micro.invoke()
+        rows.append([decode(detail, micro.get_output(i).copy()) for i, detail in enumerate(outs)])
+    return [np.concatenate(list(map(np.atleast_1d, column))) for column in zip(*rows)]
+
+
+def ops_left_on_cpu(file):
+    """Compiles for ethos-u55-128, and returns the ops that did not go to the NPU."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as log:
+        path = pathlib.Path(folder, "model.tflite")
+        path.write_bytes(file.content)
+        status = vela.main(
+            [str(path), "--accelerator-config=ethos-u55-128", "--output-dir", folder]
+        )
+        assert status == 0, log.getvalue()
+        compiled = File(path.with_name("model_vela.tflite").read_bytes())
+    return [op for op in compiled.ops if op != "CUSTOM"]
