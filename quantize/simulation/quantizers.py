@@ -108,6 +108,12 @@ def quantize_constant(x: tf.Tensor, bits: int, reach: Any, least_scale: Any) -> 
     return Quantized(straight_through(x, quantize(x, grid)), grid.scale, grid.zero_point)
 
 
+def weight_codes(bits: int) -> tuple[float, float]:
+    """Returns the lowest and highest code. Packed weights have one more than int8 kernels take."""
+    top = 2.0 ** (bits - 1) - 1
+    return -top - (bits <= 4), top
+
+
 def quantize_weights(
     weights: tf.Tensor,
     bits: int,
@@ -116,15 +122,14 @@ def quantize_weights(
     least_scale: tf.Tensor,
 ) -> Quantized:
     """Rounds weights, whose last axis counts output channels, to a symmetric grid."""
-    top = 2.0 ** (bits - 1) - 1
+    lowest, top = weight_codes(bits)
     axes = list(range(weights.shape.rank - 1)) if per_channel else None
     largest = tf.stop_gradient(tf.reduce_max(tf.abs(weights), axes))
     least_scale = least_scale if per_channel else tf.reduce_max(least_scale)
     scale = tf.maximum((largest if reach is None else largest * reach) / top, least_scale)
     if reach is None:
         return Quantized(straight_through(weights, tf.round(weights / scale) * scale), scale)
-    # Packed weights may use the lowest code too; the int8 kernels may not.
-    codes = tf.clip_by_value(weights / scale, -top - (bits <= 4), top)
+    codes = tf.clip_by_value(weights / scale, lowest, top)
     return Quantized(straight_through(codes, tf.round(codes)) * scale, scale)
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from quantize.kernels import KERNELS
+from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.expressions import Evaluator, Expr
 from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import compute
 from quantize.planning.plan import Plan
-from quantize.simulation import quantizers
+from quantize.simulation import gradients, quantizers
 from quantize.simulation.quantizers import Grid, Grids, Quantized
 
 
@@ -53,11 +53,12 @@ class Simulator(FloatSimulator):
     def __init__(
         self, plan: Plan, grids: Grids, read: Callable[[str], Any], *, learns: bool = False
     ) -> None:
-        """`learns` gives a graph the gradients that train ranges and scales. It changes no value."""
+        """With `learns`, a graph gets gradients that train ranges and scales. No value changes."""
         super().__init__(read)
         self.learns = learns
         self.plan = plan
         self.grids = grids
+        self._ranges = gradients.LearnedRanges(grids) if learns else None
         self._weights: dict[Any, Quantized] = {}
         self._constants: dict[Any, dict[int, Quantized]] = {}
         self._sharers: dict[Any, dict[Any, Step]] = collections.defaultdict(dict)
@@ -72,7 +73,15 @@ class Simulator(FloatSimulator):
         return quantizers.quantize(value, self.grid(tensor)) if tensor.is_real else value
 
     def admit(self, tensor: Tensor, value: Any) -> None:
-        self.values[tensor.name] = self.quantize(tensor, tf.cast(value, tensor.dtype))
+        value = tf.cast(value, tensor.dtype)
+        if self.learns and tensor.is_real:
+            # An input does not change in training, and learning its range would take the first
+            # layer's gradient for nothing else.
+            grid = self.grid(tensor)
+            grid = grid._replace(low=tf.stop_gradient(grid.low), high=tf.stop_gradient(grid.high))
+            self.values[tensor.name] = quantizers.quantize(value, grid)
+        else:
+            self.values[tensor.name] = self.quantize(tensor, value)
 
     def operands(self, step: Step) -> list[tf.Tensor]:
         constants = self.constants(step)
@@ -83,18 +92,32 @@ class Simulator(FloatSimulator):
         kernel, operands = KERNELS[step.kernel], self.operands(step)
         if kernel.interpolates and step.bits == 16:
             results = [self._interpolated(step, *operands)]
+        elif self.learns and _is_pointwise(step, operands):
+            with gradients.pointwise_convolutions():
+                results = compute(step, operands, activate=not self._clamp_activates(step))
         else:
             results = compute(step, operands, activate=not self._clamp_activates(step))
         if kernel.keeps_range and not kernel.rounds:
             return results
         if step.kernel == "AVERAGE_POOL_2D":
             results = [quantizers.break_ties(results[0], self.grid(step.outputs[0]))]
-        return [self.quantize(y, result) for y, result in zip(step.outputs, results)]
+        return [self._rounded(step, y, result) for y, result in zip(step.outputs, results)]
+
+    def _rounded(self, step: Step, tensor: Tensor, value: tf.Tensor) -> tf.Tensor:
+        kernel = KERNELS[step.kernel]
+        if not (self._ranges and tensor.is_real):
+            return self.quantize(tensor, value)
+        if kernel.keeps_range or kernel.rule is RangeRule.FIXED:
+            return gradients.round_only(value, self.grid(tensor))
+        number, rows = self.plan.range_numbers[tensor.name], gradients.sample_rows(value)
+        return self._ranges.quantize(value, number, self._clamp_activates(step), rows)
 
     def _clamp_activates(self, step: Step) -> bool:
         """Says whether clipping to the output's range already does the fused activation's work."""
         if step.activation is None or step.bits != 8 or not step.outputs[0].is_real:
             return False
+        if not (self.learns or tf.executing_eagerly()):
+            return False  # At exactly zero, FakeQuant's own gradient is not a ReLU's.
         grid = self.plan.range_of(step.outputs[0])
         low, high = quantizers.fixed_bounds(grid) if grid.fixed else grid.limits
         return low == 0 and (step.activation == "RELU" or high <= 6)
@@ -133,13 +156,17 @@ class Simulator(FloatSimulator):
         key = _weight_key(step)
         if key not in self._weights:
             floors = map(self._least_weight_scale, self._sharers[key].values())
-            self._weights[key] = quantizers.quantize_weights(
-                self._static(step, 1),
+            weights = self._static(step, 1)
+            rounded = quantizers.quantize_weights(
+                weights,
                 step.weight_bits,
                 step.per_channel,
                 self.evaluate(step.weight_reach) if step.weight_reach else None,
                 tf.stop_gradient(functools.reduce(tf.maximum, floors)),
             )
+            if self.learns and (step.weight_reach or step.weight_bits < 8):
+                rounded = gradients.learned_weights(weights, rounded, step.weight_bits)
+            self._weights[key] = rounded
         return self._weights[key]
 
     def _least_weight_scale(self, step: Step) -> tf.Tensor:
@@ -149,6 +176,8 @@ class Simulator(FloatSimulator):
         return tf.maximum(for_bias, for_rescale) / self.grid(step.tensors[0]).scale
 
     def _others(self, step: Step) -> dict[int, Quantized]:
+        if not any(tensor.is_real for tensor in (*step.tensors, *step.outputs)):
+            return {}
         slots = [i for i, operand in enumerate(step.inputs) if isinstance(operand, Expr)]
         reals = {i: x for i in slots if (x := self._static(step, i)).dtype == tf.float32}
         return {slot: self._constant(step, value) for slot, value in reals.items()}
@@ -158,7 +187,12 @@ class Simulator(FloatSimulator):
         reals = [t for t in (*step.tensors, *step.outputs) if t.is_real]
         source, result = self.grid(reals[0]), self.grid(reals[-1])
         if kernel.keeps_range:
-            return Quantized(quantizers.quantize(value, result), result.scale, result.zero_point)
+            if self._ranges:
+                number = self.plan.range_numbers[reals[-1].name]
+                rounded = self._ranges.quantize(value, number, is_rectified=False, rows=0)
+            else:
+                rounded = quantizers.quantize(value, result)
+            return Quantized(rounded, result.scale, result.zero_point)
         # Anything past `reach` saturates the output whatever the other operand is, so a mask's
         # -1e9 need not set the constant's scale.
         reach, least_scale = tf.float32.max, 4 * kernel.ratios[0] * result.scale
@@ -167,9 +201,17 @@ class Simulator(FloatSimulator):
         elif kernel.combines == "product":
             least_scale = least_scale / source.scale
             if step.kernel == "MUL":
-                reach = (result.high - result.low) / source.scale
+                # At 16 bits the rescale must stay below 1, or the kernel's product overflows.
+                share = 0.45 if step.bits == 16 else 1.0
+                reach = share * (result.high - result.low) / source.scale
         return quantizers.quantize_constant(value, step.bits, tf.stop_gradient(reach), least_scale)
 
 
 def _weight_key(step: Step) -> Any:
     return step.inputs[1], step.weight_bits, step.per_channel, step.weight_reach
+
+
+def _is_pointwise(step: Step, operands: list[tf.Tensor]) -> bool:
+    if step.kernel != "CONV_2D":
+        return False
+    return (*operands[1].shape[:2], step.attrs["stride_h"], step.attrs["stride_w"]) == (1,) * 4

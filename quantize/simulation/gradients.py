@@ -1,0 +1,141 @@
+"""Gradients that learn ranges and scales, in few passes over the data.
+
+They take the place of the registered gradients of ordinary ops, in the graph that is being built.
+No value changes, and the graph records nothing of them: once saved, it trains with the plain ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from quantize.simulation import quantizers
+from quantize.simulation.quantizers import Grid, Grids, Quantized
+
+# A range is two numbers, so this many of a batch's values tell well enough where to move them.
+RANGE_SAMPLE_VALUES = 2**14
+USUAL_BATCH = 32
+# How hard a weight is pulled to its level, as a share of its gradient for each step of distance.
+DAMPING = 0.5
+
+
+def _replacing(**gradients: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Gives these gradients to the ops of these types that are made within the context.
+
+    `tf.custom_gradient` would keep every graph alive in a global registry, and traces slowly.
+    """
+    if tf.executing_eagerly():
+        return contextlib.nullcontext()
+    return tf.compat.v1.get_default_graph()._override_gradient_function(gradients)
+
+
+def _between(gradient: tf.Tensor, x: tf.Tensor, low: Any, stretch: Any) -> tf.Tensor:
+    """Keeps the gradient where `low < x < low + 6 / stretch`. A `low` of None is zero.
+
+    This is several times faster than comparing and selecting.
+    """
+    position = (x if low is None else x - low) * stretch
+    return tf.raw_ops.Relu6Grad(gradients=gradient, features=position)
+
+
+class LearnedRanges:
+    """Rounds to grids whose ends learn from both what is clipped and what is rounded (LSQ)."""
+
+    def __init__(self, grids: Grids) -> None:
+        self._grids = grids
+        low, high, scale, _, bits = grids.all
+        # What rounds to an end is not clipped. One op for all ranges costs less than one for each.
+        columns = [tf.math.log(scale), low - scale / 2, 6 / (high - low + scale), 6 / (high - low)]
+        self._numbers = list(zip(*(tf.unstack(column, len(bits)) for column in columns)))
+
+    def quantize(self, x: tf.Tensor, number: int, is_rectified: bool, rows: int) -> tf.Tensor:
+        """The range learns from the first `rows` of `x`, or from all if that is 0.
+
+        `is_rectified` says that the clipping stands for a ReLU.
+        """
+        grid = self._grids[number]
+        log_scale, edge, stretch, rectified_stretch = self._numbers[number]
+        window = (None, rectified_stretch) if is_rectified else (edge, stretch)
+
+        def gradients(op: tf.Operation, gradient: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
+            y, x, low, high, _log_scale = op.inputs
+            gradient = tf.convert_to_tensor(gradient)
+            part, x_part, y_part = _sample(gradient, x, y, rows)
+            inside, to_low, to_high = tf.raw_ops.FakeQuantWithMinMaxVarsGradient(
+                gradients=part, inputs=x_part, min=low, max=high, num_bits=grid.bits
+            )
+            to_log_scale = tf.reduce_sum(tf.raw_ops.MulNoNan(x=y_part - x_part, y=inside))
+            # Once the sample has been read, the passes over everything can work in place.
+            with tf.control_dependencies([to_log_scale]):
+                return [None, _between(gradient, x, *window), to_low, to_high, to_log_scale]
+
+        y = quantizers.quantize(x, grid)
+        with _replacing(IdentityN=gradients):
+            return tf.identity_n([y, x, grid.low, grid.high, log_scale])[0]
+
+
+def sample_rows(x: tf.Tensor) -> int:
+    """Returns from how many rows of an activation its range should learn, or 0 for all."""
+    if not x.shape.rank:
+        return 0
+    size = x.shape[1:].num_elements() or RANGE_SAMPLE_VALUES
+    rows = math.ceil(RANGE_SAMPLE_VALUES / size)
+    return rows if rows < (x.shape[0] or USUAL_BATCH) else 0
+
+
+def _sample(gradient: tf.Tensor, x: tf.Tensor, y: tf.Tensor, rows: int) -> list[tf.Tensor]:
+    """Returns the first rows of each, with the gradient scaled up to stand for all."""
+    if not rows:
+        return [gradient, x, y]
+    span = {"begin": tf.constant([0]), "end": tf.constant([rows]), "strides": tf.constant([1])}
+    part, x, y = (tf.raw_ops.StridedSlice(input=whole, **span) for whole in (gradient, x, y))
+    sizes = [tf.cast(tf.raw_ops.Size(input=t), tf.float32) for t in (gradient, part)]
+    return [part * tf.realdiv(*sizes), x, y]
+
+
+def round_only(x: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """Rounds values that cannot leave their range, so that there is nothing to mask or to learn."""
+    with _replacing(FakeQuantWithMinMaxVars=lambda op, gradient: [gradient, None, None]):
+        return quantizers.quantize(x, grid)
+
+
+def learned_weights(weights: tf.Tensor, rounded: Quantized, bits: int) -> Quantized:
+    """Gives rounded weights the gradient of their scale (LSQ), and damps them.
+
+    A weight whose best value lies between two levels is pushed back across the boundary from
+    either side, and flips at every step. A pull towards the present level holds it on one side.
+    The pull is a share of the weight's own gradient, so it suits any loss and any optimizer.
+    """
+    lowest, highest = quantizers.weight_codes(bits)
+
+    def gradients(op: tf.Operation, gradient: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
+        values, weights, scale = op.inputs
+        gradient = tf.convert_to_tensor(gradient)
+        position = weights / scale
+        inside = _between(gradient, position, lowest - 0.5, 6 / (highest - lowest + 1))
+        axes = list(range(weights.shape.rank - scale.shape.rank))
+        to_scale = tf.reduce_sum(gradient * values - inside * weights, axes) / scale
+        if bits < 8:
+            inside += tf.abs(inside) * (position - tf.round(position)) * DAMPING
+        return [None, inside, to_scale]
+
+    with _replacing(IdentityN=gradients):
+        return rounded._replace(values=tf.identity_n([rounded.values, weights, rounded.scale])[0])
+
+
+def pointwise_convolutions() -> contextlib.AbstractContextManager[None]:
+    """Differentiates the pointwise convolutions made within the context as matrix products."""
+    return _replacing(Conv2D=_pointwise_gradient)
+
+
+def _pointwise_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor]:
+    x, weights = op.inputs
+    inputs, outputs = weights.shape[2:]
+    rows = tf.reshape(gradient, [-1, outputs])
+    to_x = tf.matmul(rows, tf.reshape(weights, [inputs, outputs]), transpose_b=True)
+    to_weights = tf.matmul(tf.reshape(x, [-1, inputs]), rows, transpose_a=True)
+    return [tf.reshape(to_x, tf.shape(x)), tf.reshape(to_weights, weights.shape)]
