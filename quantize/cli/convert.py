@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 from typing import Any
 
 from absl import flags
 
 from graph_transforms import commands
-from quantize import settings
+from quantize import settings, storage
 from quantize.cli import options, running
-from quantize.errors import QuantizeError
+from quantize.errors import ModelError, QuantizeError
 
 USAGE = """
 usage: quantize convert --model=model.keras --data=samples.npz --output=model.tflite
@@ -18,6 +20,10 @@ Calibrates a model on samples, writes it as a full-integer file, and says how cl
 float model. Given a size or an accuracy to reach, it chooses each layer's width.
 """
 _TYPES = ("float32", "int8", "uint8", "int16")
+_PREPARING = (
+    *("inputs", "outputs", "input_shapes", "feed", "signature", "effort", "allow_float"),
+    *("weight_bits", "activation_bits", "per_channel", "target", "recipe"),
+)
 
 
 def define(values: flags.FlagValues) -> None:
@@ -40,15 +46,25 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("save_recipe", None, "A JSON file to write the rules to.", values)
     flags.DEFINE_enum("input_type", None, _TYPES, "By default, the simulated integers.", values)
     flags.DEFINE_enum("output_type", None, _TYPES, "By default, the simulated integers.", values)
-    flags.DEFINE_integer("batch_size", 1, "The file's batch size.", 1, None, values)
+    flags.DEFINE_integer("batch_size", 1, "The file's batch size; -1 for any.", -1, None, values)
     flags.DEFINE_multi_string(
-        "export_shapes", None, "An input's shape in the file, if not the samples'", values
+        "export_shapes",
+        None,
+        "An input's shape in the file, if not the samples', written as for --input_shapes",
+        values,
     )
+    flags.DEFINE_string("c_array", None, "A .h or .c file to write the model to as well.", values)
 
 
 def _export_keywords(values: flags.FlagValues) -> dict[str, Any]:
-    keywords = options.given(values, "input_type", "output_type", "batch_size")
-    return {**keywords, "input_shapes": options.shapes(values, "export_shapes")}
+    if values.batch_size == 0:
+        raise commands.UsageError("--batch_size must be positive, or -1 for any.")
+    return {
+        "input_type": values.input_type,
+        "output_type": values.output_type,
+        "batch_size": None if values.batch_size < 0 else values.batch_size,
+        "input_shapes": options.shapes(values, "export_shapes"),
+    }
 
 
 def run(values: flags.FlagValues) -> None:
@@ -58,43 +74,69 @@ def run(values: flags.FlagValues) -> None:
     running.check_paths(
         values.model,
         read=[values.data, values.validation_data, values.recipe],
-        write=[values.output, values.report, values.save_recipe],
+        write=[values.output, values.c_array, values.report, values.save_recipe],
     )
     keywords = loading | options.width_keywords(values)
     keywords |= options.given(values, "effort", "allow_float", "max_samples")
-    limits = options.threshold_keywords(values)
     with running.working_on(values.model):
         from quantize import inspection
         from quantize.litert.exporting import export
-        from quantize.preparation import prepare
+        from quantize.training.distillation import distill
 
         data = held_out = options.read_data(values.data, values.max_samples, images)
         if values.validation_data:
             held_out = options.read_data(values.validation_data, inspection.MAX_SAMPLES, images)
-        if limits:
-            keywords["rules"] = inspection.choose_widths(
-                values.model,
-                data,
-                validation_data=held_out,
-                export_options=exporting,
-                **limits,
-                **keywords,
-            )
-        qmodel = prepare(values.model, data, **keywords)
+        qmodel = _saved(values) or _prepared(values, data, held_out, keywords)
         held_out.fit_to(qmodel.program.inputs, qmodel.program.batch_size)  # Before any writing.
         if values.finetune_steps:
-            from quantize.training.distillation import distill
-
-            distill(qmodel, data, steps=values.finetune_steps)
-        print(export(qmodel, values.output, **exporting))
+            print(distill(qmodel, data, steps=values.finetune_steps))
+        report = export(qmodel, values.output, c_array=values.c_array, **exporting)
+        print(report)
         if values.save_recipe:
-            settings.save_recipe(keywords["rules"], values.save_recipe)
-        if exporting["input_shapes"] and not values.validation_data and not values.report:
-            return  # The samples need not have the file's size.
-        comparison = inspection.compare(qmodel, values.output, held_out, layers=bool(values.report))
-        kind = "validation" if values.validation_data else "calibration"
-        print(f"On {comparison.samples:,} {kind} samples:", *comparison.figures(), sep="\n  ")
-        if values.report:
-            comparison.save_html(values.report)
-        if missed := comparison.misses(**limits):
-            raise QuantizeError(f"After fine-tuning, {values.output} misses: {' '.join(missed)}")
+            settings.save_recipe(qmodel.plan.settings.rules, values.save_recipe)
+        _summarize(values, qmodel, held_out, report.bytes)
+
+
+def _saved(values: flags.FlagValues) -> Any:
+    """Returns the model if it was saved after `prepare`, or None."""
+    qmodel = storage.load(values.model)
+    if qmodel and (present := [name for name in _PREPARING if values[name].present]):
+        raise commands.UsageError(
+            f"{values.model} is quantized already, so --{present[0]} cannot apply. Give the float "
+            "model."
+        )
+    return qmodel
+
+
+def _prepared(values: flags.FlagValues, data: Any, held_out: Any, keywords: dict[str, Any]) -> Any:
+    from quantize.inspection import choose_widths
+    from quantize.preparation import prepare
+
+    if limits := options.threshold_keywords(values):
+        limits |= {"validation_data": held_out, "export_options": _export_keywords(values)}
+        keywords = keywords | {"rules": choose_widths(values.model, data, **limits, **keywords)}
+    return prepare(values.model, data, **keywords)
+
+
+def _summarize(values: flags.FlagValues, qmodel: Any, data: Any, size: int) -> None:
+    from quantize.inspection import compare, tflite
+    from quantize.litert.exporting import build
+
+    # A C array or a pipe cannot be read back, and other shapes do not take the samples.
+    is_usable = os.path.isfile(values.output) and tflite.is_tflite(values.output)
+    file = values.output if is_usable and not values.export_shapes else build(qmodel)[0]
+    limits = options.threshold_keywords(values)
+    try:
+        comparison = compare(qmodel, file, data, layers=bool(values.report))
+    except ModelError as error:  # Such as for an output whose size varies.
+        if values.report or limits:
+            raise
+        print(f"Not compared with the float model: {error}")
+        return
+    comparison = dataclasses.replace(comparison, path=values.output, bytes=size)
+    kind = "validation" if values.validation_data else "calibration"
+    print(f"On {comparison.samples:,} {kind} samples:", *comparison.figures(), sep="\n  ")
+    if values.report:
+        comparison.save_html(values.report)
+    if missed := comparison.misses(**limits):
+        raise QuantizeError(f"{values.output} was written, but misses a limit. {' '.join(missed)}")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graph_transforms.files import write_atomically
-from quantize import progress, sources
+from quantize import progress, sources, storage
 from quantize.data import Collected, collect
 from quantize.errors import DataError
 from quantize.inspection import sensitivity
@@ -162,6 +162,7 @@ class Comparison:
 
 
 def pair(model: Any, file: File, collected: Collected, **loading: Any) -> Twins:
+    model = storage.load(model) or model
     if not isinstance(model, QuantizedModel):
         program = sources.load(model, data_specs=collected.guess_specs(), training=False, **loading)
     else:
@@ -215,7 +216,7 @@ def measure(twins: Twins) -> Comparison:
 
 def compare(
     model: Any,
-    tflite: str | os.PathLike[str],
+    tflite: str | os.PathLike[str] | bytes,
     data: Any,
     *,
     layers: bool = True,
@@ -226,7 +227,7 @@ def compare(
 
     Args:
       model: anything that `prepare` takes, or its result, which stands for its float source.
-      tflite: the path of a file that was made from the model, by any tool.
+      tflite: the path or the content of a file that was made from the model, by any tool.
       data: as for `prepare`. Labels add top-1 accuracy, or the error of a regression.
       layers: whether to measure each layer whose tensor the file still has under its name.
       max_samples: how many samples to use, by a seeded choice.

@@ -1,18 +1,25 @@
-"""Pairs the float model's layers with a file's tensors, by name."""
+"""Pairs the float model's layers with the tensors of a file."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from quantize.inspection import tflite
-from quantize.inspection.twins import Twins, squeezed
+from quantize.inspection.scores import energy
+from quantize.inspection.twins import Twins
 from quantize.kernels import KERNELS
 from quantize.kernels.steps import Step, Tensor
 from quantize.litert.operators import FileTensor, Operator
 from quantize.planning.cover import readers_of
+
+_PASSING = frozenset({"QUANTIZE", "DEQUANTIZE", "RESHAPE", "EXPAND_DIMS", "SQUEEZE", "PAD"})
+_MOST_CANDIDATES = 16
+_FARTHEST = 0.7  # Of a tensor's energy. Unrelated values differ by 1 or more.
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,69 +39,118 @@ class Site:
 
     @property
     def kernel(self) -> str:
-        ranked = sorted(
-            self.operators,
-            key=lambda op: (
-                tflite.weights_of(op) is None,
-                op.code.endswith("QUANTIZE") or op.code == "RESHAPE",
-            ),
-        )
-        return tflite.kernel_of(ranked[0]) if self.step and ranked else "input"
+        if self.step is None or not self.operators:
+            return "input"
+        code = self.step.kernel
+        op = min(self.operators, key=lambda op: (op.code != code, op.code in _PASSING))
+        return tflite.kernel_of(op)
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """Yields a name less and less exactly. Tracing adds outer scopes, and numbers to any part."""
+    """Yields a name less and less exactly, since tracing adds outer scopes."""
     parts = name.split("/")
     for start in range(max(1, len(parts) - 1)):
         yield "/".join(parts[start:])
 
 
-def _named(twins: Twins) -> dict[Tensor, FileTensor]:
-    file = twins.file
-    index: dict[str, list[FileTensor]] = collections.defaultdict(list)
-    exact = {tensor.name: tensor for tensor in file.producers}
-    for tensor in file.producers:
-        # The converter joins the names of what it fuses, and numbers names that repeat.
-        names = tensor.name.split(";")
-        for name in dict.fromkeys([*names, re.sub(r"\d$", "", names[-1])]):
-            for spelling in _spellings(name):
-                index[spelling].append(tensor)
+class _Pairing:
+    """Our files keep the model's names. The converter's join those of what it fuses, keep only one
+    of them, or make up another; so there the values decide among the likely tensors."""
 
-    def fits(y: Tensor, tensor: FileTensor) -> bool:
+    def __init__(self, twins: Twins) -> None:
+        self._twins, self._file = twins, twins.file
+        # A name with "#" is a lowering's own, and stands for other values at other widths.
+        steps = twins.cover.steps
+        self._tensors = {y: s for s in steps for y in s.outputs if y.is_real and "#" not in y.name}
+        named = {tensor.name: tensor for tensor in self._file.producers}
+        self.found = {
+            y: tensor
+            for y in self._tensors
+            if (tensor := named.get(y.name.removesuffix(":0"))) and self._fits(y, tensor)
+        }
+        self._index = collections.defaultdict(list)
+        for tensor in self._file.producers:
+            for spelling in {s for name in tensor.name.split(";") for s in _spellings(name)}:
+                self._index[spelling].append(tensor)
+
+    def _fits(self, y: Tensor, tensor: FileTensor) -> bool:
         is_real = tensor.is_quantized or tflite.is_float(tensor)
-        shape, allowed = twins.shapes[y.name], file.open_shapes[tensor]
-        is_open = len(shape) == len(allowed) and all(a in (None, n) for a, n in zip(allowed, shape))
-        return is_real and (is_open or squeezed(shape) == squeezed(tensor.shape))
+        return is_real and self._file.takes(tensor, self._twins.shapes[y.name])
 
-    # A name with "#" is a lowering's own, and stands for other values at other widths.
-    tensors = [y for s in twins.cover.steps for y in s.outputs if y.is_real and "#" not in y.name]
-    found = {y: t for y in tensors if (t := exact.get(y.name.removesuffix(":0"))) and fits(y, t)}
-    taken = {*found.values(), *twins.outputs}
-    for y in reversed(tensors):  # Of the layers that were fused, the last made the tensor.
-        for spelling in () if y in found else _spellings(y.name.removesuffix(":0")):
-            named = index.get(spelling, [])
-            candidates = [t for t in named if fits(y, t)] if len(named) <= 4 else []
-            if len(candidates) == 1 and candidates[0] not in taken:
-                found[y] = candidates[0]
-                taken.add(candidates[0])
-            if named:
-                break
-    return found
+    def _by_name(self, step: Step) -> list[FileTensor]:
+        nodes = step.nodes if len(step.nodes) <= _MOST_CANDIDATES else step.nodes[-1:]
+        spelt = (next(filter(None, map(self._index.get, _spellings(n))), []) for n in nodes)
+        return [tensor for named in spelt if len(named) <= _MOST_CANDIDATES for tensor in named]
+
+    def _after(self, tensor: FileTensor | None) -> list[FileTensor]:
+        found = [tensor] if tensor else []
+        for x in found:
+            if len(found) <= _MOST_CANDIDATES and (x is tensor or self._code(x) in _PASSING):
+                found += [y for op in self._file.readers[x][:_MOST_CANDIDATES] for y in op.outputs]
+        return found[1:]
+
+    def _code(self, tensor: FileTensor) -> str:
+        return self._file.producers[tensor].code
+
+    def add_likely(self) -> None:
+        twins, values = self._twins, dict[Tensor, Any]()
+        batch, execution = next(twins.batches(np.arange(1))), twins.execution(keep_all=True)
+        twins.runner().run(batch.inputs, values.__setitem__)
+        twins.run_file(execution, batch, [])
+
+        def distance(y: Tensor, tensor: FileTensor) -> float:
+            wanted, held = np.ravel(values[y]), tensor.decode(execution.codes(tensor)).ravel()
+            return energy(held - wanted) / (energy(wanted) or 1) if held.size == wanted.size else 1
+
+        taken = set(self.found.values())
+        nearest = dict(zip(twins.cover.inputs, twins.inputs))  # The last that led to a tensor.
+        for step in twins.cover.steps:
+            before = nearest.get(step.tensors[0]) if step.tensors else None
+            for y in step.outputs:
+                if y in self._tensors and y not in self.found:
+                    likely = [*self._by_name(step), *self._after(before)]
+                    gaps = {
+                        t: distance(y, t) for t in likely if t not in taken and self._fits(y, t)
+                    }
+                    close = [t for t in gaps if gaps[t] < _FARTHEST and self._does(step, t)]
+                    if close:
+                        self.found[y] = min(close, key=gaps.__getitem__)
+                        taken.add(self.found[y])
+                if tensor := self.found.get(y, before):
+                    nearest[y] = tensor
+
+    def _does(self, step: Step, tensor: FileTensor) -> bool:
+        op = self._file.producers[tensor]
+        is_same = op.code == step.kernel or {op.code, step.kernel} <= _PASSING
+        return is_same and op.code != "DEQUANTIZE" and op.activation == step.activation
 
 
 def _as_read(file: tflite.File, tensor: FileTensor) -> FileTensor:
-    """Follows a tensor through conversions, which are part of what its layer costs."""
+    """Follows a tensor through conversions that narrow it, which its layer is to pay for."""
     while len(file.readers[tensor]) == 1 and tensor not in file.outputs:
-        if file.readers[tensor][0].code != "QUANTIZE":
+        (op,) = file.readers[tensor]
+        if op.code != "QUANTIZE" or tflite.bits_of(op.outputs[0]) > tflite.bits_of(tensor):
             break
-        tensor = file.readers[tensor][0].outputs[0]
+        tensor = op.outputs[0]
     return tensor
+
+
+def _main_steps(steps: Sequence[Step], paired: Collection[Tensor]) -> dict[Tensor, Step]:
+    """Returns the step that stands for each tensor: one with weights, if it has no site itself."""
+    main: dict[Tensor, Step] = {}
+    for step in steps:
+        hidden = [main[x] for x in step.tensors if x in main and x not in paired]
+        weighted = (s for s in (step, *hidden) if KERNELS[s.kernel].weights)
+        main.update(dict.fromkeys(step.outputs, next(weighted, step)))
+    return main
 
 
 def find_sites(twins: Twins) -> list[Site]:
     """Returns the sites in the order of execution."""
     program, cover, file = twins.program, twins.cover, twins.file
-    stored = _named(twins)
+    pairing = _Pairing(twins)
+    pairing.add_likely()
+    stored = pairing.found
     producers = {y: step for step in cover.steps for y in step.outputs}
     for y, tensor in zip(cover.outputs, twins.outputs):
         while y in producers and producers[y].kernel == "IDENTITY":
@@ -102,7 +158,8 @@ def find_sites(twins: Twins) -> list[Site]:
         stored[y] = file.before_dequantize(tensor)
     names = [end.name for end in (*program.inputs, *program.states)]
     sites = [Site(*fields, None) for fields in zip(names, cover.inputs, twins.inputs)]
-    sites += [Site(s.layer, y, stored[y], s) for y, s in producers.items() if y in stored]
+    main = _main_steps(cover.steps, stored)
+    sites += [Site(step.layer, y, stored[y], step) for y, step in main.items() if y in stored]
     by_tensor: dict[FileTensor, Site] = {}
     for site in sites:
         site.stored = _as_read(file, site.stored)
@@ -127,6 +184,8 @@ def _link(file: tflite.File, sites: dict[FileTensor, Site]) -> None:
             site.operators.append(op)
             sources.update(dict.fromkeys(sites[x] for x in op.inputs if x in sites))
             pending += [x for x in op.inputs if x not in sites]
+        if not site.operators and site.stored in file.producers:  # One of an op's several results.
+            site.operators.append(file.producers[site.stored])
         site.sources = [source for source in sources if source is not site]
 
 
@@ -145,6 +204,5 @@ class Neighbours:
                     seen.add(step)
                     if step.kernel != "IDENTITY" or site.step is None:
                         names[step.layer] = None
-                    kernel = KERNELS.get(step.kernel)
-                    pending += step.outputs if kernel and kernel.keeps_range else ()
+                    pending += step.outputs if KERNELS[step.kernel].keeps_range else ()
         return list(names)

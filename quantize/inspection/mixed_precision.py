@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import Collected, collections
 import dataclasses
 import functools
 import math
@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from quantize import progress
-from quantize.data import collect
+from quantize.data import Collected, collect
 from quantize.errors import QuantizeError
 from quantize.inspection import comparison, overview, sensitivity
 from quantize.inspection.layers import Neighbours
 from quantize.inspection.remedies import rule_for
 from quantize.inspection.tflite import File
+from quantize.inspection.twins import Twins
 from quantize.kernels import KERNELS
 from quantize.litert.exporting import build
 from quantize.preparation import prepare
@@ -38,10 +39,16 @@ class _Upgrade:
 class _Trial:
     """A real file, made with some rules, and measured."""
 
-    def __init__(self, qmodel: Any, rules: tuple[Rule, ...], content: bytes, data: Any) -> None:
-        self.rules, self.bytes = rules, len(content)
-        self._qmodel = qmodel
-        self._twins = comparison.pair(qmodel, File("the file", content), data)
+    def __init__(self, qmodel: Any, export_options: Mapping[str, Any], data: Collected) -> None:
+        self._content = build(qmodel, **export_options)[0]
+        self.rules, self.bytes = qmodel.plan.settings.rules, len(self._content)
+        self._qmodel, self._data = qmodel, data
+        if export_options.get("input_shapes"):  # Which need not be those of the samples.
+            self._content = build(qmodel)[0]
+
+    @functools.cached_property
+    def _twins(self) -> Twins:
+        return comparison.pair(self._qmodel, File(self._content), self._data)
 
     @functools.cached_property
     def figures(self) -> comparison.Comparison:
@@ -196,9 +203,8 @@ def choose_widths(
 
         def make(chosen: tuple[Rule, ...]) -> _Trial:
             qmodel = prepare(model, data, rules=fixed + chosen, **options)
-            content, _ = build(qmodel, **(export_options or {}))
             advance(1)
-            return _Trial(qmodel, fixed + chosen, content, held_out)
+            return _Trial(qmodel, export_options or {}, held_out)
 
         return _choose(_Search(make, fixed), max_bytes, floors if has_floor else {}).rules
 

@@ -9,10 +9,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+import tensorflow as tf
 
 from graph_transforms.attributes import Shape
-from quantize import sources
+from quantize import sources, storage
+from quantize.errors import QuantizeError
 from quantize.inspection import tflite
 from quantize.inspection.remedies import width_label
 from quantize.inspection.tables import table
@@ -20,7 +21,7 @@ from quantize.kernels import KERNELS
 from quantize.kernels.expressions import Expr
 from quantize.kernels.steps import Step
 from quantize.litert.operators import FileTensor, Operator
-from quantize.planning.cover import FloatNode
+from quantize.planning.cover import FloatNode, float_lines
 from quantize.planning.plan import Plan, make_plan
 from quantize.preparation import cover_program
 from quantize.program import Program
@@ -88,7 +89,7 @@ class Inspection:
             "",
             table(("kernel", "width", "result", "bytes", "layer"), rows, numeric=(3,)),
             "",
-            *(f"float: {node.op} at {node.name!r}: {node.reason}" for node in self.floats),
+            *(f"float: {line}" for line in float_lines(self.floats)),
             f"{len(rows)} ops, {'about ' * self.is_estimate}{self.bytes:,} bytes, {kind}",
         ]
         return "\n".join(lines)
@@ -114,11 +115,18 @@ def inspect(
     The keywords are those of `prepare`; `loading` has `inputs`, `input_shapes`, `outputs`, `feeds`,
     `signature` and `custom_objects`. Calibration may still widen a few tensors to 16 bits.
     """
-    if tflite.is_tflite(model):
-        return _of_file(tflite.File(model))
-    if isinstance(model, QuantizedModel):
-        return _of_plan(model.program, model.plan, stored_operands(model.runner()))
     settings = Settings(weight_bits, activation_bits, per_channel, target, read_rules(rules), True)
+    is_file = tflite.is_tflite(model)
+    model = model if is_file else storage.load(model) or model
+    if is_file or isinstance(model, QuantizedModel):
+        if settings != Settings(allow_float=True) or any(loading.values()):
+            raise QuantizeError(
+                "The model is quantized already, so its widths and ends cannot be chosen. Leave "
+                "those options out, or give the float model."
+            )
+        if is_file:
+            return _of_file(tflite.File(model))
+        return _of_plan(model.program, model.plan, stored_operands(model.runner()))
     program, cover = cover_program(sources.load(model, training=False, **loading), settings)
     plan = make_plan(cover, settings)
     runner = Runner(program, plan, {v.tensor: v.value for v in program.variables})
@@ -129,7 +137,7 @@ def stored_operands(runner: Runner) -> dict[Expr, Any]:
     """Returns the operands that the file stores, but for those that come from a layer's shape."""
     program, cover = runner.program, runner.cover
     batch = [
-        np.zeros([n or (_OPEN_SIZE if i else 1) for i, n in enumerate(port.shape)], port.dtype)
+        tf.zeros([n or (_OPEN_SIZE if i else 1) for i, n in enumerate(port.shape)], port.dtype)
         for port in program.inputs
     ]
     evaluate = runner.simulator(batch).evaluate
@@ -182,7 +190,7 @@ def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspec
             "+".join(filter(None, [_EDGES.get(step.kernel, step.kernel), step.activation])),
             step.weight_bits if KERNELS[step.kernel].weights else None,
             None if step.kernel == "FLOAT" else step.bits,
-            step.outputs[0].shape,
+            step.outputs[0].shape if step.outputs else (),
             sizes.add(step),
         )
         for step in plan.steps
@@ -209,8 +217,8 @@ def _of_file(file: tflite.File) -> Inspection:
 
     floats, operators = dict.fromkeys(file.float_operators()), [*file.operators, *file.nested]
     stored = collections.Counter[Operator]()
-    for tensor, op in {x: op for op in reversed(operators) for x in op.inputs}.items():
-        stored[op] += 0 if tensor.data is None else tensor.data.size
+    for tensor, reader in {x: op for op in reversed(operators) for x in op.inputs}.items():
+        stored[reader] += 0 if tensor.data is None else tensor.data.size
     layers = []
     for op in operators:
         weights, tensors = tflite.weights_of(op), (*op.outputs, *op.inputs)

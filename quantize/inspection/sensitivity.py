@@ -44,7 +44,7 @@ class _Tally:
             codes = np.iinfo(site.stored.dtype)
             low, high = site.stored.decode(np.array([codes.min, codes.max])).tolist()
             self.limits = low, high
-        self.signal = self.noise = self.cost = self.clipping_cost = 0.0
+        self.signal = self.noise = self.cost = self._clipping_cost = self._rounding_cost = 0.0
         self._inner_noise = self._rounding_noise = 0.0
         self._count = self._clipped = 0
         self._moments: Any = 0.0
@@ -64,7 +64,7 @@ class _Tally:
         return gains.astype(np.float32) if after < _UNEXPLAINED * before else 1.0
 
     def add(self, exact: np.ndarray, held: np.ndarray, reference: Any, plotted: int) -> Any:
-        """Returns the file's values in the float model's units, and the error of clipping."""
+        """Returns the file's values in the float model's units. `charge` then prices the error."""
         gains = self._gains(exact, held)
         scaled, actual = exact * gains, held / gains
         inside = np.clip(scaled, *self.limits)
@@ -73,22 +73,33 @@ class _Tally:
         self.signal += energy(reference)
         self.noise += energy(actual - reference)
         self._inner_noise += energy(held - inside)
-        self._rounding_noise += energy(np.rint(inside / step) * step - inside) if step else 0.0
+        rounding = np.rint(inside / step) * step - inside if step else inside * 0
+        self._rounding_noise += energy(rounding)
         self._count += scaled.size
         self._clipped += np.count_nonzero(np.abs(scaled - inside) > step)
         flat = scaled.ravel()
         if flat.size:
             chosen = np.random.default_rng(0).integers(flat.size, size=min(plotted, flat.size))
             self._plotted += [flat[chosen], np.array([flat.min(), flat.max()])]
-        return actual, (inside - scaled) / gains
+        self.own = actual - exact
+        self._parts = (inside - scaled) / gains, rounding / gains
+        return actual
+
+    def charge(self, slope: np.ndarray, random_slope: np.ndarray) -> None:
+        """Takes the gradients of the outputs along their error, and along a random direction."""
+        clipping, rounding = self._parts
+        self.cost += float(np.vdot(slope, self.own))
+        self._clipping_cost += float(np.vdot(slope, clipping))
+        self._rounding_cost += energy(random_slope * rounding)  # As noise, it has no direction.
 
     @property
     def cause(self) -> str:
-        if self.clipping_cost > self.cost / 2 > 0:
+        if self._clipping_cost > self.cost / 2 > 0:
             return "clipping"
-        # An error in weights repeats across positions, so it costs more than noise of its size.
-        is_weights = self.site.weights and self._inner_noise > 1.5 * self._rounding_noise
-        return "weights" if is_weights else "rounding"
+        is_beyond_rounding = (
+            self._inner_noise > 1.1 * self._rounding_noise and self.cost > 2 * self._rounding_cost
+        )
+        return "weights" if self.site.weights and is_beyond_rounding else "rounding"
 
     def spread(self) -> Spread | None:
         if not self.site.stored.is_quantized or not self._plotted:
@@ -108,8 +119,9 @@ class _Attribution:
     def __init__(self, twins: Twins) -> None:
         self.twins = twins
         self.sites = find_sites(twins)
-        self._ends = self._find_ends()
-        self.tallies = {s.tensor: _Tally(s, s.tensor in self._ends) for s in self.sites}
+        self.ends = self._find_ends()
+        self.tallies = {s.tensor: _Tally(s, s.tensor in self.ends) for s in self.sites}
+        self._random = np.random.default_rng(0)
         self._runner, self._execution = twins.runner(), twins.execution(keep_all=True)
 
     def _find_ends(self) -> list[Tensor]:
@@ -143,7 +155,7 @@ class _Attribution:
         self._runner.run(batch.inputs, floats.__setitem__)
         stored = [site.stored for site in self.sites]
         codes = dict(zip(self.tallies, self.twins.run_file(self._execution, batch, stored)))
-        own, clipping, gaps, halfway = {}, {}, {}, {}
+        gaps, signs, halfway = {}, {}, {}
 
         def as_in_file(tensor: Tensor, value: Any) -> Any:
             tally, exact, reference = self.tallies[tensor], value.numpy(), floats[tensor].numpy()
@@ -152,32 +164,36 @@ class _Attribution:
             )
             # A mask's infinities are no error of the file's.
             exact, reference = (np.where(np.isfinite(v), v, held) for v in (exact, reference))
-            actual, clipping[tensor] = tally.add(exact, held, reference, plotted)
-            own[tensor] = actual - exact
-            if tensor in self._ends:
-                gaps[tensor] = (actual - reference) * (len(batch.rows) / (energy(reference) or 1))
+            actual = tally.add(exact, held, reference, plotted)
+            if tensor in self.ends:
+                weight = len(batch.rows) / (energy(reference) or 1)  # Outputs count alike.
+                gaps[tensor] = (actual - reference) * weight
+                signs[tensor] = self._random.choice(np.float32([-1, 1]), actual.shape) * weight**0.5
             return actual
 
         def half_added(tensor: Tensor, value: Any) -> Any:
-            halfway[tensor] = value + own[tensor] / 2
+            halfway[tensor] = value + self.tallies[tensor].own / 2
             tape.watch(halfway[tensor])
             return halfway[tensor]
 
         self._forward(batch, floats, as_in_file)
-        with tf.GradientTape() as tape:
+        with tf.GradientTape(persistent=True) as tape:
             self._forward(batch, floats, half_added)
-            total = sum(tf.reduce_sum(halfway[y] * gap) for y, gap in gaps.items())
-        for tensor, gradient in zip(halfway, tape.gradient(total, list(halfway.values()))):
-            if gradient is not None:
-                slope = np.nan_to_num(tf.convert_to_tensor(gradient), posinf=0, neginf=0)
-                self.tallies[tensor].cost += float(np.vdot(slope, own[tensor]))
-                self.tallies[tensor].clipping_cost += float(np.vdot(slope, clipping[tensor]))
+        ends, sources = [halfway[y] for y in gaps], list(halfway.values())
+        slopes = [
+            tape.gradient(ends, sources, list(map(tf.constant, seeds.values())))
+            for seeds in (gaps, signs)
+        ]
+        for tensor, *both in zip(halfway, *slopes):
+            if both[0] is not None:
+                arrays = (tf.convert_to_tensor(slope).numpy() for slope in both)
+                self.tallies[tensor].charge(*(np.where(np.isfinite(x), x, 0) for x in arrays))
 
 
 def score_layers(twins: Twins) -> tuple[list[LayerScore], list[Site]]:
     """Returns the figures for each paired layer, and its site, in the order of execution."""
     attribution = _Attribution(twins)
-    if not attribution.sites:
+    if not attribution.ends:
         return [], []
     values = max(1, sum(map(math.prod, twins.shapes.values())))
     total = len(twins.samples)

@@ -36,6 +36,10 @@ def is_tflite(model: Any) -> bool:
         return file.read(8)[4:] == _IDENTIFIER
 
 
+def squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 def bits_of(tensor: FileTensor) -> int:
     return int("".join(filter(str.isdigit, tensor.dtype)) or 8)
 
@@ -75,9 +79,13 @@ def _listed(vector: Any) -> list[Any]:
 class File:
     """The main graph of a file. A constant's `data` is its bytes as they are stored."""
 
-    def __init__(self, path: str | os.PathLike[str], content: bytes | None = None) -> None:
-        self.path = os.fspath(path)
-        self.content = content or pathlib.Path(path).expanduser().read_bytes()
+    def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
+        """Takes a path, or a file's content."""
+        if isinstance(source, bytes):
+            self.path, self.content = "<content>", source
+        else:
+            self.path = os.fspath(source)
+            self.content = pathlib.Path(source).expanduser().read_bytes()
         try:
             if self.content[4:8] != _IDENTIFIER:
                 raise ValueError("no identifier")
@@ -130,6 +138,12 @@ class File:
         elif buffer.data is not None and len(buffer.data):
             tensor.data = buffer.data
         return tensor
+
+    def takes(self, tensor: FileTensor, shape: Sequence[int]) -> bool:
+        """Says whether a tensor has this shape but for axes of size 1, or can be resized to it."""
+        allowed = self.open_shapes[tensor]
+        is_open = len(shape) == len(allowed) and all(a in (None, n) for a, n in zip(allowed, shape))
+        return is_open or squeezed(shape) == squeezed(tensor.shape)
 
     def before_dequantize(self, tensor: FileTensor) -> FileTensor:
         op = self.producers.get(tensor)

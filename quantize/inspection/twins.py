@@ -10,7 +10,7 @@ import numpy as np
 
 from quantize.data import Samples
 from quantize.errors import DataError, ModelError
-from quantize.inspection.tflite import Execution, File
+from quantize.inspection.tflite import Execution, File, squeezed
 from quantize.litert.operators import FileTensor
 from quantize.planning.cover import Cover
 from quantize.program import Program
@@ -24,10 +24,6 @@ class Batch:
     rows: np.ndarray  # The samples' positions. Repeats may follow them, to fill the batch.
     inputs: list[np.ndarray]  # As the graph takes them.
     calls: int  # How many runs of the file that takes.
-
-
-def squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 class Twins:
@@ -88,10 +84,8 @@ class Twins:
 
     def _shape(self, tensor: FileTensor, given: Shape) -> Shape:
         allowed = self.file.open_shapes[tensor]
-        if squeezed(tensor.shape) == squeezed(given):
-            return tensor.shape
-        if len(allowed) == len(given) and all(a in (None, n) for a, n in zip(allowed, given)):
-            return given
+        if self.file.takes(tensor, given):
+            return tensor.shape if squeezed(tensor.shape) == squeezed(given) else given
         raise DataError(
             f"The input {self.file.names[tensor]!r} of {self.file.path} has the shape {allowed}, "
             f"but the samples give {given}. Give samples of the file's size, and the model that "
