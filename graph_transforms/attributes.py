@@ -133,7 +133,7 @@ def _field(value: Any) -> tuple[str, Any]:
 
 def encode(value: Any) -> AttrValue:
     """Returns a value as an AttrValue. Give shapes as `tf.TensorShape`: tuples become lists."""
-    if isinstance(value, AttrValue):
+    if isinstance(value, AttrValue):  # type: ignore[misc]
         return value
     if isinstance(value, list | tuple):
         fields = [_field(item) for item in value]

@@ -136,7 +136,7 @@ class Node:
         if source is None:
             return None
         stored = source._stored_attr("value")
-        if isinstance(stored, AttrValue):
+        if stored is not None and not isinstance(stored, np.ndarray):
             return tuple([dim.size for dim in stored.tensor.tensor_shape.dim])
         return np.shape(source.attr("value"))
 
@@ -161,7 +161,9 @@ class Node:
     def is_abridged_constant(self) -> bool:
         """Says whether this Const stores fewer numbers than it has elements."""
         stored = self._stored_attr("value")
-        return isinstance(stored, AttrValue) and attributes.is_abridged(stored.tensor)
+        if stored is None or isinstance(stored, np.ndarray):
+            return False
+        return attributes.is_abridged(stored.tensor)
 
     def set_input(self, slot: int, value: Value) -> None:
         use = Use(self, slot)

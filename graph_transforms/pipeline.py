@@ -173,7 +173,7 @@ def TransformGraph(
     Raises:
       GraphError: for a wrong recipe, before any work, or naming the transform that failed.
     """
-    if not isinstance(input_graph_def, GraphDef):
+    if not isinstance(input_graph_def, GraphDef):  # type: ignore[misc]
         raise GraphError(
             f"Expected a GraphDef, not a {type(input_graph_def).__name__}. Use "
             "graph.as_graph_def(), or graph_transforms.read_graph(path)."
