@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import Collected, collections
+import collections
 import dataclasses
 import functools
 import math
