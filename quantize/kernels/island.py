@@ -47,7 +47,8 @@ def build(graph: Graph, feeds: Sequence[str], operands: Sequence[Any]) -> list[t
     """Adds an island's nodes to the default graph, and returns its results."""
     given = {name: tf.cast(x, graph.value(name).dtype) for name, x in zip(feeds, operands)}
     fetches = [value.name for value in graph.outputs]
-    return tf.graph_util.import_graph_def(graph.to_graph_def(), given, fetches, name="")
+    results = tf.graph_util.import_graph_def(graph.to_graph_def(), given, fetches, name="")
+    return list(map(tf.identity, results))  # The converter cannot end at a loop's Exit.
 
 
 def _stop_at_missing_gradients(graph: Graph) -> None:

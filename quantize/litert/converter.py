@@ -14,7 +14,9 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
+from graph_transforms import signatures
 from graph_transforms.commands import silenced_stderr
+from graph_transforms.graph import Graph, Node
 from graph_transforms.importing import first_line
 from quantize.data import Samples
 from quantize.errors import ExportError, UnsupportedError
@@ -33,16 +35,7 @@ _TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() i
 _CUSTOM = frozenset({"AudioSpectrogram", "Mfcc", "TFLite_Detection_PostProcess"})
 # The builtin operators of tflite-micro, which also runs what an Ethos-U leaves to the CPU.
 _MICRO = frozenset(
-    """ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_ARGS
-    BROADCAST_TO CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE
-    DEQUANTIZE DIV ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD
-    FULLY_CONNECTED GATHER GATHER_ND GREATER GREATER_EQUAL HARD_SWISH IF L2_NORMALIZATION
-    L2_POOL_2D LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC
-    LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 PRELU
-    QUANTIZE REDUCE_ALL REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR
-    RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SHAPE SIN SLICE SOFTMAX
-    SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE
-    STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK WHILE ZEROS_LIKE""".split()
+    ["ABS", "ADD", "ADD_N", "ARG_MAX", "ARG_MIN", "AVERAGE_POOL_2D", "BATCH_MATMUL", "BATCH_TO_SPACE_ND", "BROADCAST_ARGS", "BROADCAST_TO", "CAST", "CEIL", "CONCATENATION", "CONV_2D", "COS", "CUMSUM", "DEPTHWISE_CONV_2D", "DEPTH_TO_SPACE", "DEQUANTIZE", "DIV", "ELU", "EMBEDDING_LOOKUP", "EQUAL", "EXP", "EXPAND_DIMS", "FILL", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "FULLY_CONNECTED", "GATHER", "GATHER_ND", "GREATER", "GREATER_EQUAL", "HARD_SWISH", "IF", "L2_NORMALIZATION", "L2_POOL_2D", "LEAKY_RELU", "LESS", "LESS_EQUAL", "LOG", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGISTIC", "LOG_SOFTMAX", "MAXIMUM", "MAX_POOL_2D", "MEAN", "MINIMUM", "MIRROR_PAD", "MUL", "NEG", "NOT_EQUAL", "PACK", "PAD", "PADV2", "PRELU", "QUANTIZE", "REDUCE_ALL", "REDUCE_MAX", "REDUCE_MIN", "RELU", "RELU6", "RESHAPE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "REVERSE_V2", "ROUND", "RSQRT", "SELECT_V2", "SHAPE", "SIN", "SLICE", "SOFTMAX", "SPACE_TO_BATCH_ND", "SPACE_TO_DEPTH", "SPLIT", "SPLIT_V", "SQRT", "SQUARE", "SQUARED_DIFFERENCE", "SQUEEZE", "STRIDED_SLICE", "SUB", "SUM", "TANH", "TRANSPOSE", "TRANSPOSE_CONV", "UNPACK", "WHILE", "ZEROS_LIKE"]
 )
 _REMEDY = "Change that part of the model, or cut it off with `inputs` and `outputs`."
 
@@ -124,8 +117,38 @@ def _converted(op: Operator, target: str) -> list[Operator]:
     return [*body.operators, *copies]
 
 
+def _is_unpadded(node: Node) -> bool:
+    is_suppression = re.fullmatch("NonMaxSuppressionV[2-5]", node.op)
+    return bool(is_suppression) and not node.attr("pad_to_max_output_size", False)
+
+
+def _trim_suppression(graph: Graph) -> None:
+    """LiteRT's NMS always pads its results with zeros, and the converter leaves them on."""
+    for proto in (node for function in graph.library.function for node in function.node_def):
+        if _is_unpadded(Node(proto.name, proto.op, proto)):
+            raise UnsupportedError(
+                f"Inside a loop or branch, LiteRT would pad the results of {proto.op} at "
+                f"{proto.name} with zeros. Use tf.raw_ops.NonMaxSuppressionV4 with "
+                "pad_to_max_output_size, and its count of valid results."
+            )
+    for node in filter(_is_unpadded, graph):
+        if node.op.endswith("2"):
+            lowest = graph.add_constant(f"{node.name}/threshold", np.finfo(np.float32).min)
+            node.set_inputs([*node.inputs, lowest])
+        node.op = max(node.op, "NonMaxSuppressionV4")
+        node.set_attr("pad_to_max_output_size", True)
+        *dtypes, _ = signatures.output_types(node)
+        count = graph.add("Pack", f"{node.name}/count", [node.output(len(dtypes))], N=1, T=tf.int32)
+        bounds = [graph.add_constant(f"{node.name}/start", np.int32([0])), count.output()]
+        for index, dtype in enumerate(dtypes):
+            padded, types = node.output(index), {"T": dtype, "Index": tf.int32}
+            valid = graph.add("Slice", f"{node.name}/valid", [padded, *bounds], **types)
+            padded.replace_uses(valid.output())
+
+
 def _convert(step: Step, operands: Sequence[FileTensor]) -> bytes:
     graph = island.view(step.attrs)
+    _trim_suppression(graph)
 
     def compute(*fed: tf.Tensor) -> list[tf.Tensor]:
         given = iter(fed)
@@ -139,6 +162,8 @@ def _convert(step: Step, operands: Sequence[FileTensor]) -> bytes:
             function = tf.compat.v1.wrap_function(compute, specs)
         converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
         converter.allow_custom_ops = True
+        # A recurrent layer's lists need a batch size. The check catches a file where it is not one.
+        converter._experimental_default_to_single_batch_in_tensor_list_ops = True
         try:
             return bytes(converter.convert())
         except Exception as error:  # Its ConverterError is not public, and derives from no other.

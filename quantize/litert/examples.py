@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,12 @@ import tensorflow as tf
 
 from graph_transforms.attributes import Shape
 from quantize.errors import ExportError
+from quantize.kernels.steps import Tensor
 from quantize.settings import check_choice
 from quantize.simulation.model import QuantizedModel
 
 Sizes = tuple[int, ...]
+_MAX_TRIES = 81
 
 
 def _size(what: str, size: Any) -> int | None:
@@ -83,17 +86,19 @@ def candidates(qmodel: QuantizedModel, shapes: Sequence[Sizes]) -> Iterator[list
     """
     if qmodel.examples is not None:
         yield [np.resize(x, shape) for x, shape in zip(qmodel.examples.inputs, shapes)]
+        return
     plan, bounds = qmodel.plan, qmodel.bounds().numpy()
-    for low, high in ((0, 2), (0, 1), (1, 2)):
-        random, batch = np.random.default_rng(0), []
-        for tensor, shape in zip(plan.inputs, shapes):
-            dtype = tf.as_dtype(tensor.dtype)
-            if dtype.is_floating:
-                ends = bounds[plan.range_numbers[tensor.name]] if tensor.is_real else (0, 1)
-                batch.append(random.uniform(*ends, shape).astype(dtype.as_numpy_dtype))
-            elif dtype == tf.string:
-                batch.append(np.full(shape, b"%d" % low, object))
-            else:
-                top = 256 if dtype == tf.uint8 and high - low > 1 else high
-                batch.append(random.integers(low, top, shape).astype(dtype.as_numpy_dtype))
-        yield batch
+    random = np.random.default_rng(0)
+
+    def choices(tensor: Tensor, shape: Sizes) -> list[np.ndarray]:
+        dtype = tf.as_dtype(tensor.dtype)
+        if dtype.is_floating:
+            ends = bounds[plan.range_numbers[tensor.name]] if tensor.is_real else (0, 1)
+            return [random.uniform(*ends, shape).astype(dtype.as_numpy_dtype)]
+        if dtype == tf.string:
+            return [np.full(shape, b"0", object)]
+        spans = [(0, 256 if dtype == tf.uint8 else 2), (0, 1), (1, 2)]
+        return [random.integers(*ends, shape).astype(dtype.as_numpy_dtype) for ends in spans]
+
+    combinations = itertools.product(*map(choices, plan.inputs, shapes))
+    yield from map(list, itertools.islice(combinations, _MAX_TRIES))

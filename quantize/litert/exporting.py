@@ -191,8 +191,6 @@ def _simulate(qmodel: QuantizedModel, bounds: np.ndarray, shapes: Sequence[Sizes
             return simulator
         except (tf.errors.InvalidArgumentError, GraphError) as error:
             causes.append(first_line(error))
-            if all(tensor.is_real for tensor in qmodel.plan.inputs):
-                break  # Other values would not help.
     raise ExportError(
         f"The model does not run on inputs of the shapes {', '.join(map(str, shapes))}: "
         f"{causes[0]} Give sizes that it takes in `input_shapes`."

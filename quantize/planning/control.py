@@ -7,9 +7,13 @@ from collections.abc import Callable, Collection, Iterable
 
 import tensorflow as tf
 
-from graph_transforms import attributes, signatures
+from graph_transforms import attributes, importing, signatures
+from graph_transforms.attributes import Shape
+from graph_transforms.control_flow.loops import Loop, find_loops
+from graph_transforms.errors import GraphError
 from graph_transforms.graph import Graph, Node, Value, reachable
 
+_PROBE_SIZE = 7
 _SIZED_BY_DATA = re.compile(
     r"Where|Unique.*|NonMaxSuppression.*|DynamicPartition|ListDiff|Decode.*|Segment.*|.*Bincount|"
     r"StringSplit.*|Ragged.*|CTC.*Decoder"
@@ -38,6 +42,69 @@ def guarded(graph: Graph) -> set[Node]:
     return {node for node, depth in depths.items() if depth}
 
 
+def settle_loop_shapes(graph: Graph) -> set[Value]:
+    """Infers the shapes that loops give, and those after them. Returns the results that grow.
+
+    TensorFlow knows no shapes in a Switch-style loop, and a While is loaded with sizes left open.
+    """
+    settled: dict[Value, tuple[tf.DType, Shape | None]] = {}
+    growing: set[Value] = set()
+    has_loops = any(node.op in ("While", "StatelessWhile", "LoopCond") for node in graph)
+    for loop in find_loops(graph, {}) if has_loops else ():
+        after = _shapes_after_a_step(graph, loop)
+        for node, places in loop.exits.items():
+            for value, place in zip(results(node), places):
+                first, then = loop.carried[place].initial.shape, after[place]
+                if first is None or then is None or len(first) != len(then) or is_handle(value):
+                    continue
+                pairs = list(zip(_probed(first), then))
+                if any(new not in (old, None) for old, new in pairs):
+                    growing.add(value)
+                kept = tuple(n if old == new else None for n, (old, new) in zip(first, pairs))
+                settled[value] = value.dtype, kept
+        imported, _ = importing.import_nodes(graph, list(graph), settled)
+        for node in graph:
+            node.specs = [
+                settled.get(node.output(i), (y.dtype.base_dtype, attributes.shape_tuple(y.shape)))
+                for i, y in enumerate(imported.get_operation_by_name(node.name).outputs)
+            ]
+        if (node := loop.parts[0]).op.endswith("While"):
+            node.set_attr("output_shapes", [tf.TensorShape(shape) for _, shape in node.specs])
+    return growing
+
+
+def _probed(shape: Shape) -> Shape:
+    return tuple(_PROBE_SIZE if size is None else size for size in shape)
+
+
+def _shapes_after_a_step(graph: Graph, loop: Loop) -> list[Shape | None]:
+    """Returns the shapes of a loop's values after one step, with a number for each open size."""
+    first = [None if c.initial.shape is None else _probed(c.initial.shape) for c in loop.carried]
+    read = {value for node in loop.steps for value in node.inputs}
+    read.update(item.following for item in loop.carried if item.following)
+    stand_ins = {
+        value: (item.initial.dtype, shape)
+        for item, shape in zip(loop.carried, first)
+        for value in item.current
+        if value in read
+    }
+    try:
+        imported, given = importing.import_nodes(graph, loop.steps, stand_ins)
+    except GraphError:  # The step does not take that number.
+        return [None if item.following else shape for item, shape in zip(loop.carried, first)]
+
+    def inferred(value: Value) -> Shape | None:
+        tensor = given[value] if value in given else imported.get_tensor_by_name(value.name)
+        return attributes.shape_tuple(tensor.shape)
+
+    return [inferred(c.following) if c.following else s for c, s in zip(loop.carried, first)]
+
+
+def results(node: Node) -> list[Value]:
+    """Returns all of a node's outputs. `used_outputs` would miss one that only the caller reads."""
+    return [node.output(index) for index in range(len(node.specs))]
+
+
 def is_handle(value: Value) -> bool:
     return value.dtype in (tf.resource, tf.variant)
 
@@ -57,7 +124,10 @@ def clumps(edges: Iterable[tuple[Node, Node]]) -> list[list[Node]]:
 
 
 def loose(
-    nodes: Iterable[Node], inputs: Collection[Value], is_static: Callable[[Value], bool]
+    nodes: Iterable[Node],
+    inputs: Collection[Value],
+    growing: Collection[Value],
+    is_static: Callable[[Value], bool],
 ) -> set[Value]:
     """Returns the values whose shapes the inputs' shapes do not settle. `nodes` are in order.
 
@@ -70,17 +140,16 @@ def loose(
         limits = [found[value] for value in node.inputs if value in found]
         if _SIZED_BY_DATA.fullmatch(node.op):
             limits.append(0)
-        elif _may_follow_data(node, is_static):
+        elif node.op in signatures.CONTROL_FLOW or attributes.function_attrs(node.op) or _reads_sizes(node, is_static):
             limits.append(allowed)
-        for value in node.used_outputs if limits else ():
-            if value.shape is None or value.shape.count(None) > min(limits):
-                found[value] = min(limits)
+        for value in results(node) if limits else ():
+            limit = 0 if value in growing else min(limits)
+            if value.shape is None or value.shape.count(None) > limit:
+                found[value] = limit
     return found.keys() - set(inputs)
 
 
-def _may_follow_data(node: Node, is_static: Callable[[Value], bool]) -> bool:
-    if node.op in signatures.CONTROL_FLOW or attributes.function_attrs(node.op):
-        return True
+def _reads_sizes(node: Node, is_static: Callable[[Value], bool]) -> bool:
     if not _SIZED_BY_OPERAND.fullmatch(node.op):
         return False
     sizes = node.inputs if node.op in ("Range", "Fill") or "Tensor" in node.op else node.inputs[1:]

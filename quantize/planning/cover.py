@@ -13,7 +13,7 @@ from quantize.kernels import LOWERINGS
 from quantize.kernels.builder import RECOGNISERS, Builder, Claim, Declined, tensor_of
 from quantize.kernels.expressions import call, named
 from quantize.kernels.steps import Step, Tensor
-from quantize.planning import islands
+from quantize.planning import control, islands
 from quantize.planning.region import Region, is_random
 from quantize.settings import Settings
 
@@ -55,11 +55,13 @@ def cover(
     sources, results = ([graph.value(name) for name in names] for names in (inputs, outputs))
     region = Region(graph, sources, results)
     _check_rules(region, settings)
-    coverer = _Coverer(region, settings, _bound_to_float(region, settings))
+    coverer = _Coverer(region, settings, _bound_to_float(region))
     steps = coverer.steps()
-    if coverer.floats and (drawn := islands.drawn_in(region, steps, coverer.floats)):
-        added = {n: FloatNode(n.name, n.op, why, is_drawn_in=True) for n, why in drawn.items()}
-        coverer = _Coverer(region, settings, {**coverer.floats, **added})
+    if kept := {**coverer.floats, **_excluded(region, settings, steps, coverer.floats)}:
+        rest = [step for step in steps if graph.nodes[step.layer] not in kept]
+        for node, reason in islands.drawn_in(region, rest, kept).items():
+            kept[node] = FloatNode(node.name, node.op, reason, is_drawn_in=True)
+        coverer = _Coverer(region, settings, kept)
         steps = coverer.steps()
     constants = {value: _constant_output(value) for value in results if region.is_static(value)}
     steps += tuple(constants.values())
@@ -79,21 +81,31 @@ def _constant_output(value: Value) -> Step:
     return Step("RESHAPE", operands, (output,), nodes=(value.node.name,))
 
 
-def _bound_to_float(region: Region, settings: Settings) -> dict[Node, FloatNode]:
+def _bound_to_float(region: Region) -> dict[Node, FloatNode]:
     """Returns the nodes that stay float whatever kernels there are."""
     floats = {}
     for node in (node for clump in region.clumps for node in clump):
-        is_loose = not region.loose.isdisjoint(node.used_outputs)
-        if is_loose and region.loose.isdisjoint(node.inputs):
+        is_loose = not region.loose.isdisjoint(control.results(node))
+        if is_loose and region.loose.isdisjoint(node.inputs) and node.op not in _PLUMBING:
             floats[node] = FloatNode(node.name, node.op, "its result's size depends on the data")
         elif node.op in LOWERINGS or node.op in _PLUMBING:
             reason = "it is part of a loop or branch, or of work whose size depends on the data"
             floats[node] = FloatNode(node.name, node.op, reason, is_drawn_in=True)
-    for node in region.nodes:
-        if (rule := settings.rule_for(node.name)).keep_float:
-            reason = f"the rule {rule.pattern!r} asks for it"
-            floats[node] = FloatNode(node.name, node.op, reason, is_requested=True)
     return floats
+
+
+def _excluded(
+    region: Region, settings: Settings, steps: Sequence[Step], floats: Iterable[Node]
+) -> dict[Node, FloatNode]:
+    """Returns what rules keep float: whole layers, with what would have been folded into them."""
+    excluded = {}
+    for names in dict.fromkeys([*(s.nodes for s in steps), *((node.name,) for node in floats)]):
+        if (rule := settings.rule_for(*names)).keep_float:
+            reason = f"the rule {rule.pattern!r} asks for it"
+            for node in map(region.graph.node, names):
+                if node.op != "Identity":  # Training may put dropout there.
+                    excluded[node] = FloatNode(node.name, node.op, reason, is_requested=True)
+    return excluded
 
 
 def float_lines(floats: Iterable[FloatNode]) -> list[str]:
@@ -137,6 +149,14 @@ def _check_rules(region: Region, settings: Settings) -> None:
             )
 
 
+def _finds_id(node: Node) -> bool:
+    """Says whether a node compares floats with a whole number, as a padding mask does."""
+    if node.op not in ("Equal", "NotEqual") or node.inputs[0].dtype != "float32":
+        return False
+    number = node.inputs[1].constant
+    return number is not None and bool((number % 1 == 0).all())
+
+
 class _Coverer:
     def __init__(self, region: Region, settings: Settings, floats: dict[Node, FloatNode]) -> None:
         self.region = region
@@ -148,10 +168,13 @@ class _Coverer:
     def _retyped_input(self, value: Value) -> Tensor | None:
         """Takes token ids that are declared float as integers, and the reverse for measurements."""
         readers = self.region.readers(value)
-        if not readers or any(node.op != "Cast" or node in self.floats for node in readers):
+        casts = [node for node in readers if node.op == "Cast"]
+        if not casts or any(node in self.floats for node in readers):
             return None
-        (dtype, *others) = {tensor_of(node.output()).dtype for node in readers}
-        declared = tensor_of(value)
+        (dtype, *others) = {node.attr("DstT").name for node in casts}
+        if not all(node in casts or (dtype == "int32" and _finds_id(node)) for node in readers):
+            return None
+        declared = islands.edge_tensor(value)
         is_ids = declared.is_real and dtype in ("int32", "int64")
         is_measured = dtype == "float32" and declared.dtype not in ("uint8", "bool")
         is_retyped = not others and (is_ids or is_measured)
@@ -180,7 +203,9 @@ class _Coverer:
         return claims
 
     def _escapes(self, claim: Claim, root: Node) -> bool:
-        inner = (value for node in claim.nodes if node is not root for value in node.used_outputs)
+        inner = (
+            value for node in claim.nodes if node is not root for value in control.results(node)
+        )
         return any(r not in claim.nodes for value in inner for r in self.region.readers(value))
 
     def steps(self) -> tuple[Step, ...]:
@@ -212,7 +237,8 @@ class _Coverer:
         results = lower(node, builder)
         results = [results] if isinstance(results, Tensor) else results
         if any(
-            v.index >= len(results) and self.region.readers(v) for v in builder.last.used_outputs
+            v.index >= len(results) and self.region.readers(v)
+            for v in control.results(builder.last)
         ):
             raise Declined("only its first output has an integer form")
         made = {tensor for step in builder.steps for tensor in step.outputs}
@@ -224,6 +250,9 @@ class _Coverer:
             if result.dtype != tensor_of(value).dtype:
                 self._retyped[value] = names[result]
         nodes = tuple(covered.name for covered in builder.nodes)
+        if _finds_id(node) and builder.tensor(node.inputs[0]).dtype == "int32":
+            ids, wanted = builder.steps[-1].inputs
+            builder.steps[-1] = builder.steps[-1].replace(inputs=(ids, call("int32", wanted)))
         return [step.renamed(names).replace(nodes=nodes) for step in builder.steps]
 
 

@@ -11,13 +11,13 @@ from quantize.errors import UnsupportedError
 from quantize.kernels import KERNELS, island
 from quantize.kernels.expressions import named
 from quantize.kernels.steps import Operand, Step, Tensor
+from quantize.planning.control import results
 from quantize.planning.region import Region
 
 _SPECTRA = frozenset({"ComplexAbs", "Real", "Imag", "AudioSpectrogram"})
 # What lies between a spectrum and its logarithm: powers, a filter bank, an offset and reshapes.
 _FILTERING = frozenset(
-    "Abs Add AddV2 BatchMatMulV2 ConcatV2 Einsum ExpandDims MatMul Maximum Minimum Mul Pad Pow "
-    "RealDiv Reshape Sqrt Square Squeeze StridedSlice Transpose".split()
+    ["Abs", "Add", "AddV2", "BatchMatMulV2", "ConcatV2", "Einsum", "ExpandDims", "MatMul", "Maximum", "Minimum", "Mul", "Pad", "Pow", "RealDiv", "Reshape", "Sqrt", "Square", "Squeeze", "StridedSlice", "Transpose"]
 )
 
 
@@ -28,7 +28,7 @@ def edge_tensor(value: Value) -> Tensor:
 
 
 def _readers(region: Region, node: Node) -> list[Node]:
-    return [reader for value in node.used_outputs for reader in region.readers(value)]
+    return [reader for value in results(node) for reader in region.readers(value)]
 
 
 def _sources(region: Region, node: Node) -> list[Node]:
@@ -113,7 +113,7 @@ def _levels(region: Region, steps: Sequence[Step], floats: Collection[Node]) -> 
     for _ in range(2 * len(region.clumps) + 4):
         before = dict(levels)
         for node in region.nodes:
-            level = max((levels[mates.get(n, n)] for n in [node, *_sources(region, node)]))
+            level = max(levels[mates.get(n, n)] for n in [node, *_sources(region, node)])
             levels[mates.get(node, node)] = level + (level + (node not in floats)) % 2
         if levels == before:
             return {node: levels[mates.get(node, node)] for node in region.nodes}
@@ -151,7 +151,7 @@ def _island(region: Region, nodes: Sequence[Node], tensor: Callable[..., Tensor]
     outputs = [
         value
         for node in nodes
-        for value in node.used_outputs
+        for value in results(node)
         if any(reader not in inside for reader in region.readers(value))
     ]
     return Step(
@@ -204,6 +204,6 @@ def with_edges(
         floats.update((y, _unrounded(y)) for y in step.outputs if is_float and y.is_real)
         joined.append(step.renamed({**names, **{y: floats.get(y, y) for y in step.outputs}}))
     count = len(outputs) - states
-    results = [floats.get(y, y) for y in outputs[:count]]
-    results += [as_read(y, False, (y.name,)) for y in outputs[count:]]
-    return tuple(joined), tuple(floats.get(x, x) for x in inputs), tuple(results)
+    ends = [floats.get(y, y) for y in outputs[:count]]
+    ends += [as_read(y, False, (y.name,)) for y in outputs[count:]]
+    return tuple(joined), tuple(floats.get(x, x) for x in inputs), tuple(ends)

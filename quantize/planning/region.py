@@ -22,6 +22,7 @@ class Region:
         self.graph = graph
         self.inputs = dict.fromkeys(inputs)
         self.outputs = dict.fromkeys(outputs)
+        growing = control.settle_loop_shapes(graph)
         self._guarded = control.guarded(graph)
         needed = self._upstream(outputs, lambda value: True)
         mates = collections.defaultdict(list)
@@ -50,7 +51,7 @@ class Region:
         while new:
             self._varying |= downstream(new, reads_values)
             varying = (node for node in ordered if node in self._varying)
-            self.loose = control.loose(varying, self.inputs, self.is_static)
+            self.loose = control.loose(varying, self.inputs, growing, self.is_static)
             readers = (node for value in self.loose for node in value.consumers)
             new = [node for node in readers if node in needed and node not in self._varying]
         active = self._upstream(outputs, lambda value: not self.is_static(value))
