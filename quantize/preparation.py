@@ -9,18 +9,20 @@ from typing import Any
 from graph_transforms import shapes
 from graph_transforms.graph import Graph
 from quantize import sources
-from quantize.calibration import limits, observation
+from quantize.calibration import best, limits, observation, trained, widths
+from quantize.calibration.summaries import Summaries
+from quantize.calibration.tuning import Calibration, Tuning
 from quantize.data import Samples, collect
+from quantize.litert.converter import refuse_unconvertible
 from quantize.planning.cover import Cover, cover, refuse_floats
 from quantize.planning.plan import make_plan
+from quantize.planning.roots import split_wide_roots
 from quantize.program import Program
 from quantize.settings import Rules, Settings, check_choice, read_rules
 from quantize.simulation.model import QuantizedModel
-from quantize.simulation.runner import Runner, batches, input_tensors, output_tensors
+from quantize.simulation.runner import Runner, input_tensors, output_tensors
 
 EXAMPLES = 4
-# How far inside the kernels' limits scales start, so that training has room to move them.
-LIMIT_MARGIN = 2.0
 
 
 def prepare(
@@ -52,10 +54,10 @@ def prepare(
     settings = Settings(
         weight_bits, activation_bits, per_channel, target, read_rules(rules), allow_float
     )
-    collected = collect(data, max_samples)
+    collected = None if data is None else collect(data, max_samples)
     program = sources.load(
         model,
-        data_specs=collected.guess_specs(),
+        data_specs=None if collected is None else collected.guess_specs(),
         inputs=inputs,
         input_shapes=input_shapes,
         outputs=outputs,
@@ -63,11 +65,19 @@ def prepare(
         signature=signature,
         custom_objects=custom_objects,
     )
-    samples = collected.fit_to(program.inputs, program.batch_size)
-    program, steps = cover_program(program, settings, [x.shape[1:] for x in samples.inputs])
-    refuse_floats(steps.floats, settings)
-    # Weights that are about to be trained from scratch need no tuning.
-    qmodel = calibrate(program, steps, settings, samples, effort if schedule is None else "fast")
+    if collected is None:
+        program, steps = cover_program(program, settings)
+        refuse_floats(steps.floats, settings)
+        plan, bounds = trained.without_data(program, steps, settings)
+        qmodel = QuantizedModel(program, plan, bounds, trained.sample_shapes(program))
+    else:
+        samples = collected.fit_to(program.inputs, program.batch_size)
+        program, steps = cover_program(program, settings, [x.shape[1:] for x in samples.inputs])
+        refuse_floats(steps.floats, settings)
+        refuse_unconvertible(program, steps, settings, samples)
+        # Weights that are about to be trained from scratch need no tuning.
+        effort = effort if schedule is None else "fast"
+        qmodel = calibrate(program, steps, settings, samples, effort)
     if schedule is not None:
         qmodel.schedule = schedule
     return qmodel
@@ -92,16 +102,35 @@ def cover_program(
 def calibrate(
     program: Program, steps: Cover, settings: Settings, samples: Samples, effort: str = "best"
 ) -> QuantizedModel:
+    """Plans a cover, and sets its ranges from the samples. The best effort also tunes weights."""
+    effort = "fast" if trained.is_trained(steps) else effort  # Its weights suit its ranges.
     samples = samples if program.states else observation.without_outliers(samples)
-    runner = Runner(program, steps, {v.tensor: v.value for v in program.variables})
-    extremes = observation.observe(runner, samples)
-    plan = make_plan(steps, settings, observation.spans(extremes))
-    evaluate = runner.simulator(next(batches(program, samples))).evaluate
+    tuning = Tuning({v.tensor: v.value for v in program.variables})
+
+    def observed(steps: Cover) -> tuple[Runner, observation.Extremes, Summaries]:
+        runner = Runner(program, steps, tuning.values)
+        if effort == "best":
+            return runner, *observation.summarise(runner, samples)
+        return runner, observation.observe(runner, samples), {}
+
+    runner, extremes, summaries = observed(steps)
+    if (split := split_wide_roots(steps, observation.spans(extremes))) is not steps:
+        runner, extremes, summaries = observed(split)
+    plan = trained.keep_weight_grids(
+        program, make_plan(split, settings, observation.spans(extremes))
+    )
+    evaluate = observation.evaluator(runner, samples)
+    if effort == "best":
+        plan = widths.spare_cheap_layers(plan, evaluate)
     bounds = observation.bounds_of(plan, extremes)
-    bounds = limits.within_limits(plan, bounds, evaluate, LIMIT_MARGIN)
+    result = Calibration(plan, limits.within_limits(plan, bounds, evaluate, limits.MARGIN), tuning)
+    if effort == "best":
+        result = best.improve(runner, result, samples, summaries)
+    plan = widths.learn_scales(result.plan, result.tuning)
     examples = dataclasses.replace(
         samples, inputs=tuple(x[:EXAMPLES].copy() for x in samples.inputs), labels=None
     )
+    sample_shapes = [x.shape[1:] for x in samples.inputs]
     return QuantizedModel(
-        program, plan, bounds, [x.shape[1:] for x in samples.inputs], (), examples
+        program, plan, result.bounds, sample_shapes, result.tuning.variables, examples
     )

@@ -14,6 +14,8 @@ from quantize.planning.plan import Plan
 from quantize.simulation.quantizers import Grids
 
 MAX_ROUNDS = 32
+# How far inside the kernels' limits scales start, so that training has room to move them.
+MARGIN = 2.0
 
 
 def within_limits(plan: Plan, bounds: np.ndarray, evaluate: Evaluator, margin: float) -> np.ndarray:
@@ -39,7 +41,10 @@ def within_limits(plan: Plan, bounds: np.ndarray, evaluate: Evaluator, margin: f
         changes = [widen(number, least_span / 2**step.bits) for number in inputs]
         if kernel.combines and step.outputs[0].is_real:
             output = plan.range_numbers[step.outputs[0].name]
-            least, most = kernel.ratios[0] * margin, kernel.ratios[1] / margin
+            least, most = (
+                kernel.least_ratio(step.bits) * margin,
+                kernel.greatest_ratio(step.bits) / margin,
+            )
             for terms in [inputs] if kernel.combines == "product" else [[n] for n in inputs]:
                 scale = math.prod(scales[terms]) * constants[step]
                 changes.append(widen(output, scale / most))

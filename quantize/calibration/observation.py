@@ -9,9 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from quantize import progress
+from quantize.calibration.summaries import Summaries, Summariser
 from quantize.data import Samples
 from quantize.errors import DataError, UnsupportedError
-from quantize.kernels.expressions import Expr
+from quantize.kernels.expressions import Evaluator, Expr
+from quantize.kernels.linear import MASKED
 from quantize.kernels.steps import Tensor
 from quantize.planning import sensitive
 from quantize.planning.plan import Plan
@@ -21,7 +23,6 @@ Extremes = dict[str, tuple[float, float]]
 
 # A sample this many times larger than nine tenths of the others would cost them 3 bits.
 OUTLIER = 8
-MASKED = -5e3  # Before a softmax, values below this are a mask's. The mildest in use is -1e4.
 MASK_MARGIN = 10.0  # Masked logits land this far below the others: e^-10 rounds to nothing.
 
 
@@ -45,17 +46,27 @@ def without_outliers(samples: Samples) -> Samples:
     return Samples(tuple(x[keep] for x in samples.inputs), labels)
 
 
-def observe(runner: Runner, samples: Samples) -> Extremes:
+def summarise(runner: Runner, samples: Samples) -> tuple[Extremes, Summaries]:
+    """Returns the extremes, and a summary of each tensor whose values alone decide them."""
+    count = sum(1 for _ in batches(runner.program, samples))
+    summariser = Summariser(len(samples), count, len(runner.cover.steps) + 1)
+    extremes = observe(runner, samples, summariser)
+    summaries = summariser.result()
+    # The others hold a mask.
+    return extremes, {n: s for n, s in summaries.items() if extremes[n][0] == s.lows.min()}
+
+
+def observe(runner: Runner, samples: Samples, summariser: Summariser | None = None) -> Extremes:
     """Returns the least and greatest value of each real tensor, by name."""
     steps = runner.cover.steps
     logits = sensitive.before_softmax(sensitive.Flow(runner.cover))
     extremes: Extremes = {}
     masked: set[Tensor] = set()
 
-    def record(tensor: Tensor, value: tf.Tensor) -> None:
+    def record(tensor: Tensor, value: tf.Tensor, into: Summariser | None = summariser) -> None:
         if not tensor.is_real or not (array := np.asarray(memoryview(value))).size:
             return
-        low, high = float(array.min()), float(array.max())
+        low, high = into.add(tensor, array) if into else (float(array.min()), float(array.max()))
         if tensor in logits and low < MASKED and high < -MASKED / 5:
             masked.add(tensor)
             low, high = float(array.min(initial=0, where=array >= MASKED)), max(high, 0.0)
@@ -81,17 +92,22 @@ def observe(runner: Runner, samples: Samples) -> Extremes:
         depth = MASK_MARGIN + (0 if _is_logits(tensor, logits, seen) else most - least)
         extremes[tensor.name] = low - depth, high
 
-    simulator = runner.simulator(next(batches(runner.program, samples)))
+    evaluate = evaluator(runner, samples)
     for step in steps:
         (y, *_), table = step.outputs, step.inputs[0]
         if step.kernel.startswith("GATHER") and isinstance(table, Expr):
-            record(y, simulator.evaluate(table))  # The samples need not use every row.
+            record(y, evaluate(table), None)  # The samples need not use every row.
         if step.kernel == "FROM_INTEGER" and max(map(abs, extremes[y.name])) >= 32767:
             raise UnsupportedError(
                 f"The integers that {step.layer!r} casts to float reach 32,767, the most that 16 "
                 "bits hold. Scale them outside the model, and cut it there with `inputs`."
             )
     return extremes
+
+
+def evaluator(runner: Runner, samples: Samples) -> Evaluator:
+    """Returns what computes the weights and other constants of the runner's steps."""
+    return runner.simulator(next(batches(runner.program, samples))).evaluate
 
 
 def _is_logits(tensor: Tensor, logits: Mapping[Tensor, Tensor], seen: Extremes) -> bool:

@@ -1,0 +1,143 @@
+"""`effort="best"`: every way of lowering the error that needs no labels and no training."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from quantize import progress
+from quantize.calibration import clipping, limits, observation, search
+from quantize.calibration.channels import read_in_training
+from quantize.calibration.equalization import equalize
+from quantize.calibration.judging import Judge
+from quantize.calibration.lockstep import Feed, Lockstep, effort_per_sample, feeds_of, subset
+from quantize.calibration.logits import centre_logits
+from quantize.calibration.refitting import Refitter
+from quantize.calibration.summaries import Summaries
+from quantize.calibration.tuning import Calibration, Tuning
+from quantize.data import Samples
+from quantize.kernels.expressions import Evaluator
+from quantize.planning.plan import Plan
+from quantize.program import Program
+from quantize.simulation.runner import Runner, batches
+
+# Estimated seconds of float passes that each stage may take, which sets how many samples it uses.
+SEARCH_SECONDS = 4.0
+FIT_SECONDS = 0.4
+NARROW_FIT_SECONDS = 2.0  # With weights of under 8 bits there is more to gain.
+MIN_SEARCH_SAMPLES = 64
+MIN_FIT_SAMPLES = 10
+HELD_VALUES = 2**26  # Of one tensor, over all the samples that are fitted.
+HELD_OUT = 0.2
+# Plain ranges have seen the held-out samples, which flatters them by up to this factor.
+SETBACK = 2.0
+
+
+def improve(
+    source: Runner, start: Calibration, samples: Samples, summaries: Summaries
+) -> Calibration:
+    """Returns a better calibration than `start`, whose ranges are the extremes, or else `start`."""
+    tuning = Tuning(start.tuning.values)
+    program, plan, bounds = source.program, start.plan, start.bounds
+    evaluate = observation.evaluator(source, samples)
+    seconds = effort_per_sample(program, plan, summaries, evaluate)
+
+    settled = _input_bounds(Runner(program, plan, tuning.values), plan, bounds, samples, seconds)
+    if (clipped := _clipped(plan, samples, settled)) is not None:
+        extremes, summaries = observation.summarise(Runner(program, plan, tuning.values), clipped)
+        bounds = observation.bounds_of(plan, extremes)
+    for step in plan.steps:
+        if step.kernel == "QUANTIZE" and step.tensors[0].name in summaries:
+            summaries[step.outputs[0].name] = summaries[step.tensors[0].name]
+    dropped, pinned = read_in_training(program, plan)
+    plan = centre_logits(plan, summaries, evaluate, dropped | pinned, tuning)
+    evaluate = observation.evaluator(Runner(program, plan, tuning.values), samples)
+    plan = equalize(plan, summaries, evaluate, pinned, tuning)
+    bounds = clipping.choose_bounds(plan, summaries, bounds)
+    for number, ends in settled.items():
+        bounds[number] = ends
+    del evaluate
+
+    exact = Runner(program, plan, tuning.values)
+    bounds = limits.within_limits(
+        plan, bounds, observation.evaluator(exact, samples), limits.MARGIN
+    )
+    count = _fit_count(plan, summaries, seconds, len(samples))
+    if count < 2:
+        return Calibration(plan, bounds, tuning)
+    split = count - max(1, round(count * HELD_OUT))
+    parts = subset(program, samples, 0, split), subset(program, samples, split, count)
+    fitted, held = feeds_of(exact, *parts)
+    judge = Judge(plan)
+    teacher = Lockstep(exact, fitted + held, judge.tensors)
+    student = Lockstep(Runner(program, plan, tuning.values, bounds), fitted + held, judge.tensors)
+    # A correction could make a weight negative that a constraint keeps from that.
+    signed = {v.tensor for v in program.variables if v.constraint and (v.value >= 0).all()}
+    plan = Refitter(plan, teacher, student, len(fitted), signed).run(tuning)
+    wanted, given = ([x[len(fitted) :] for x in judge.results(s)] for s in (teacher, student))
+    del exact, teacher, student
+
+    if judge.tensors:
+        plain = _results(program, start, held, judge)
+        if judge.losses(wanted, given).mean() > SETBACK * judge.losses(wanted, plain).mean():
+            return start
+    evaluate = observation.evaluator(Runner(program, plan, tuning.values), samples)
+    return Calibration(plan, limits.within_limits(plan, bounds, evaluate, limits.MARGIN), tuning)
+
+
+def _input_bounds(
+    runner: Runner, plan: Plan, bounds: np.ndarray, samples: Samples, seconds: float
+) -> dict[int, Any]:
+    """Returns the ranges of those inputs that have a better one than squared error would give."""
+    settled, open_numbers = {}, []
+    readings = clipping.readings(plan)
+    for tensor, x in zip(plan.inputs, samples.inputs):
+        number = plan.range_numbers.get(tensor.name, -1)
+        if number not in readings or plan.ranges[number].bits != 8 or not x.size:
+            continue
+        lattice = clipping.lattice_bounds(x)
+        if lattice and lattice[0] <= bounds[number, 0] and bounds[number, 1] <= lattice[1] * 1.0001:
+            settled[number] = lattice
+        elif clipping.tolerates_clipping(readings[number]) and np.ptp(bounds[number]) > 1e-6:
+            open_numbers.append(number)
+    open_numbers = list(dict.fromkeys(open_numbers))
+    runs = search.RUNS * max(len(open_numbers), 1)
+    count = min(len(samples), int(SEARCH_SECONDS / runs / seconds))
+    if open_numbers and count >= MIN_SEARCH_SAMPLES and Judge(plan).tensors:
+        (feeds,) = feeds_of(runner, subset(runner.program, samples, 0, count))
+        with progress.bar("Choosing input ranges", len(open_numbers)) as advance:
+            for number in open_numbers:
+                found = search.search_range(runner, plan, feeds, number, bounds[number])
+                if (found != bounds[number]).any():
+                    settled[number] = found
+                advance(1)
+    return settled
+
+
+def _clipped(plan: Plan, samples: Samples, ranges: Mapping[int, Any]) -> Samples | None:
+    """Returns the samples as the model will see them, if the ranges cut off much."""
+    inputs = list(samples.inputs)
+    for i, (tensor, x) in enumerate(zip(plan.inputs, inputs)):
+        ends = ranges.get(plan.range_numbers.get(tensor.name, -1))
+        if ends is not None and np.ptp(ends) < 0.7 * np.ptp(x):
+            inputs[i] = x.clip(*ends).astype(x.dtype)
+    is_same = all(x is y for x, y in zip(inputs, samples.inputs))
+    return None if is_same else dataclasses.replace(samples, inputs=tuple(inputs))
+
+
+def _fit_count(plan: Plan, summaries: Summaries, seconds: float, available: int) -> int:
+    is_narrow = any(step.weight_bits < 8 for step in plan.steps)
+    by_time = max((NARROW_FIT_SECONDS if is_narrow else FIT_SECONDS) / seconds, MIN_FIT_SAMPLES)
+    largest = max((summary.values_per_sample for summary in summaries.values()), default=1)
+    return int(min(available, by_time, HELD_VALUES / largest))
+
+
+def _results(program: Program, calibration: Calibration, feeds: list[Feed], judge: Judge) -> Any:
+    runner = Runner(program, calibration.plan, calibration.tuning.values, calibration.bounds)
+    lockstep = Lockstep(runner, feeds, judge.tensors)
+    for step in calibration.plan.steps:
+        lockstep.run(step)
+    return judge.results(lockstep)

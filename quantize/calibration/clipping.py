@@ -1,0 +1,146 @@
+"""Chooses each range for the least squared error on samples like those seen, but not the same."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from quantize.calibration.logits import logit_bounds
+from quantize.calibration.summaries import Summaries, Summary
+from quantize.kernels import KERNELS
+from quantize.kernels.steps import Step, Tensor
+from quantize.kernels.table import compute
+from quantize.planning.plan import Plan
+
+# Kernels that flatten out, so that clipping their input there costs nothing.
+_SATURATING = frozenset("LOGISTIC TANH HARD_SWISH GELU ELU RELU_N1_TO_1 RELU_0_TO_1".split())
+# Kernels for which one clipped value is an error like any other. Not so for a maximum or a root.
+_TOLERANT = _SATURATING | frozenset(
+    "ADD SUB MUL MEAN SUM BATCH_MATMUL LEAKY_RELU PRELU ABS QUANTIZE".split()
+)
+SHARES = np.geomspace(1 / 16, 1, 65)
+HEADROOMS = np.linspace(1, 1.5, 11)[1:]
+WIDE_HEADROOM = 1.5  # At 16 bits rounding costs next to nothing, and clipping is what is left.
+TAIL = 8  # The number of largest values from which the next one is foreseen.
+# Clipping errs to one side, so it adds up over a window where rounding cancels out.
+CLIPPING_WEIGHT = 2.0
+BINS = 1024
+
+Reading = tuple[Tensor, Step | None]  # None stands for the user, who reads an output.
+
+
+def readings(plan: Plan) -> dict[int, list[Reading]]:
+    """Returns, for each range that is not fixed, the places where values leave it."""
+    found = collections.defaultdict(list)
+    for step in plan.steps:
+        passes_on = KERNELS[step.kernel].keeps_range and step.outputs[0].is_real
+        for x in step.tensors:
+            if x.is_real and not passes_on:
+                found[plan.range_numbers[x.name]].append((x, step))
+    for y in plan.outputs:
+        if y.is_real:
+            found[plan.range_numbers[y.name]].append((y, None))  # type: ignore[arg-type]
+    # The samples need not use every row of a table, nor the largest integers.
+    for step in plan.steps:
+        if step.kernel.startswith(("GATHER", "FROM_INTEGER")) and step.outputs[0].is_real:
+            found.pop(plan.range_numbers[step.outputs[0].name], None)
+    return {n: list(places) for n, places in found.items() if not plan.ranges[n].fixed}
+
+
+def tolerates_clipping(places: Sequence[Reading]) -> bool:
+    return all(s and (s.kernel in _TOLERANT or KERNELS[s.kernel].weights) for _, s in places)
+
+
+def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.ndarray:
+    """Returns new bounds. Those of ranges with a tensor that has no summary stay."""
+    bounds = extremes.copy()
+    for number, places in readings(plan).items():
+        if not all(x.name in summaries for x, _ in places):
+            continue
+        seen = [summaries[x.name] for x in dict.fromkeys(x for x, _ in places)]
+        steps = [step for _, step in places]
+        is_smooth = tolerates_clipping([(x, step) for x, step in places if step])
+        if plan.ranges[number].bits == 16:
+            is_table = any(step and step.kernel in _SATURATING for step in steps)
+            bounds[number] *= WIDE_HEADROOM if is_smooth and not is_table else 1
+        elif all(step and step.kernel == "SOFTMAX" for step in steps):
+            if all(summary.rows.shape[1] > 1 for summary in seen):
+                lows, highs = zip(*map(logit_bounds, seen))
+                bounds[number] = min(lows), max(highs)
+        elif is_smooth:
+            only = steps[0] if len(steps) == 1 else None
+            effect = _effect(only) if only and only.kernel in _SATURATING else lambda x: x
+            bounds[number] = _least_error(seen, effect, may_clip=all(steps))
+    return bounds
+
+
+def _effect(step: Step) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda x: compute(step, [tf.constant(x, tf.float32)])[0].numpy()
+
+
+def _least_error(
+    seen: Sequence[Summary], effect: Callable[[np.ndarray], np.ndarray], may_clip: bool
+) -> tuple[float, float]:
+    """`effect` maps values to what their reader makes of them."""
+    count = sum(s.total_rows * len(s.lows) for s in seen)
+    shares = np.concatenate([SHARES if may_clip else [1.0], HEADROOMS])
+    sides = [_clipping_errors(seen, sign, shares, effect) for sign in (-1, 1)]
+    (lows, low_errors), (highs, high_errors) = sides
+    probe = np.concatenate([s.rows[:: len(s.rows) // 64 + 1].ravel() for s in seen])
+    nudge = (highs[-1] - lows[-1]) / 512 + 1e-30
+    slopes = (effect(probe + nudge) - effect(probe)) / np.float64(nudge)
+    # Zero is a level, so zeros are not rounded.
+    rounded = count * max(np.mean(slopes**2 * (probe != 0)), 1e-3)
+    rounding = rounded * ((highs - lows[:, None]) / 255) ** 2 / 12
+    errors = CLIPPING_WEIGHT * (low_errors[:, None] + high_errors) + rounding
+    i, j = np.unravel_index(np.argmin(errors), errors.shape)
+    return lows[i], highs[j]
+
+
+def _clipping_errors(
+    seen: Sequence[Summary],
+    sign: int,
+    shares: np.ndarray,
+    effect: Callable[[np.ndarray], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns candidates for one end of a range, and the squared error of clipping at each."""
+    peaks = [s.highs if sign > 0 else -s.lows for s in seen]
+    extreme = float(max(map(np.max, peaks)))
+    if extreme <= 1e-20:
+        return np.zeros(1), np.zeros(1)
+    counts, largest = np.zeros(BINS + 1), []
+    for summary, channel_peaks in zip(seen, peaks):
+        values = sign * summary.rows.ravel()
+        values = values[values > extreme * SHARES[0]]
+        # Each channel's peak is known to have occurred, though the chosen rows may miss it.
+        skipped = 1 - len(summary.rows) / summary.total_rows
+        for part, weight in ((values, 1 / (1 - skipped)), (channel_peaks, skipped)):
+            bins = np.rint(part * (BINS / extreme)).astype(np.intp)
+            counts += weight * np.bincount(bins, minlength=BINS + 1)
+        largest.append(np.partition(values, -min(TAIL, len(values)))[-TAIL:] if len(values) else [])
+    points = np.linspace(0, extreme, BINS + 1)
+    # Tails fall off about exponentially, and a quarter of a value stands for the next record.
+    top = np.sort(np.concatenate([*largest, [0.0]]))[-TAIL:]
+    beyond = extreme + np.mean(top[1:] - top[0] if len(top) > 1 else 0) * np.array([0.3, 1, 2.5])
+    points, counts = np.append(points, beyond), np.append(counts, [0.12, 0.09, 0.04])
+    points, counts, ends = points[counts > 0], counts[counts > 0], shares * extreme
+    changes = effect(sign * points) - effect(sign * ends)[:, None]
+    return sign * ends, np.sum((points > ends[:, None]) * changes**2.0 * counts, 1)
+
+
+def lattice_bounds(x: np.ndarray) -> tuple[float, float] | None:
+    """Returns a range that holds inputs exactly, if they are multiples of a step as pixels are."""
+    flat = x.reshape(-1)
+    levels = np.unique(np.append(flat[:: len(flat) // 2**16 + 1], 0)).astype(np.float64)
+    if not 2 <= len(levels) <= 256:
+        return None
+    low, high = min(float(flat.min()), 0.0), max(float(flat.max()), 0.0)
+    count = round((high - low) / np.diff(levels).min())
+    step = (high - low) / count
+    if count > 255 or np.abs(levels / step - np.rint(levels / step)).max() > 0.01:
+        return None
+    # A few levels may be a coincidence, so the grid stays as fine as it can.
+    return low, low + 255 * step / (255 // count)

@@ -1,0 +1,62 @@
+"""Measures how far a model's results are from the float model's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantize.calibration.lockstep import Lockstep
+from quantize.kernels import KERNELS
+from quantize.kernels.steps import Tensor
+from quantize.planning.cover import producers_of
+from quantize.planning.plan import Plan
+
+Results = Sequence[Sequence[np.ndarray]]  # For each judged tensor, its batches.
+
+
+class Judge:
+    """Looks at the outputs, or where they are indices or masks, at the values that decide them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._producers = producers_of(plan.steps)
+        pending = list(plan.outputs)
+        seen = set(pending)
+        for tensor in pending:
+            if not tensor.is_real and tensor in self._producers:
+                new = [x for x in self._producers[tensor].tensors if x not in seen]
+                seen.update(new)
+                pending += new
+        self.tensors = [tensor for tensor in pending if tensor.is_real]
+        self._is_softmax = [self._origin(tensor) == "SOFTMAX" for tensor in self.tensors]
+
+    def _origin(self, tensor: Tensor) -> str | None:
+        while step := self._producers.get(tensor):
+            if not (KERNELS[step.kernel].keeps_range or step.kernel == "QUANTIZE"):
+                return step.kernel
+            tensor = step.tensors[0]
+        return None
+
+    def results(self, lockstep: Lockstep) -> Results:
+        return [lockstep[tensor] for tensor in self.tensors]
+
+    def losses(self, exact: Results, actual: Results) -> np.ndarray:
+        """Returns a loss for each sample, or for each batch where the samples cannot be told apart.
+
+        Probabilities count by distance, as changed predictions do, and the rest by its square.
+        """
+        found = []
+        for is_softmax, wanted, given in zip(self._is_softmax, exact, actual):
+            spread = np.mean([np.var(x, dtype=np.float64) for x in wanted if x.size] or [0]) + 1e-30
+            found.append([_losses(x, y, is_softmax, spread) for x, y in zip(wanted, given)])
+        if len({tuple(map(len, batches)) for batches in found}) > 1:
+            found = [[x.mean(keepdims=True) for x in batches] for batches in found]
+        return np.nan_to_num(np.sum([np.concatenate(batches) for batches in found], 0), nan=1e30)
+
+
+def _losses(exact: np.ndarray, actual: np.ndarray, is_softmax: bool, spread: float) -> np.ndarray:
+    if exact.shape != actual.shape or not exact.size:
+        return np.array([float(exact.shape != actual.shape)])
+    errors = np.atleast_1d(np.subtract(exact, actual, dtype=np.float64))
+    errors = np.abs(errors).sum(-1, keepdims=True) if is_softmax else errors**2 / spread
+    return errors.reshape(len(errors), -1).mean(1)

@@ -1,0 +1,202 @@
+"""Goes through the layers in order, fitting each to give the float result from its integer input."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence, Set
+
+import numpy as np
+import tensorflow as tf
+
+from quantize import progress
+from quantize.calibration import regression
+from quantize.calibration.channels import weight_users
+from quantize.calibration.lockstep import Lockstep
+from quantize.calibration.patches import as_matrices, from_matrices, patches
+from quantize.calibration.rounding import code_limits
+from quantize.calibration.tuning import CORRECTION, Tuning
+from quantize.kernels.steps import Step
+from quantize.kernels.table import ACTIVATIONS, compute
+from quantize.planning.plan import Plan
+
+MAX_ROWS = 2**14
+PATCH_VALUES = 2**21
+MAX_INPUTS = 4608  # For error feedback, whose cost grows with the cube of a layer's inputs.
+# 8-bit weights add little error, so only the cheapest layers get it, up to this much work.
+WORK_AT_8_BITS = 2**34
+
+Places = list[np.ndarray]  # Rows of each batch's output.
+
+
+@dataclasses.dataclass
+class _Change:
+    weights: np.ndarray | None = None  # On their grid.
+    scales: np.ndarray | None = None
+    bias: np.ndarray | None = None  # To be added.
+
+
+class Refitter:
+    """Runs the float model and the simulation side by side. The last batches are held out."""
+
+    def __init__(
+        self, plan: Plan, exact: Lockstep, simulated: Lockstep, fitted: int, kept: Set[str]
+    ) -> None:
+        """`fitted` counts the batches to fit. Weights that read a `kept` variable stay as they are."""
+        self._plan, self._exact, self._simulated, self._fitted = plan, exact, simulated, fitted
+        self._random = np.random.default_rng(0)
+        self._changes: dict[Step, _Change] = {}
+        self._users = {s: steps for steps in weight_users(plan).values() for s in steps}
+        self._worthwhile = self._choose_layers(kept)
+
+    def _weights(self, step: Step) -> np.ndarray:
+        return np.asarray(self._exact.simulator.evaluate(step.inputs[1]))
+
+    def _row_count(self, step: Step) -> int:
+        inputs = math.prod(self._weights(step).shape[:-1])
+        width = inputs * (step.tensors[0].shape[-1] or 1) // self._weights(step).shape[-2]
+        return min(MAX_ROWS, max(PATCH_VALUES // width, 8 * inputs), 16 * PATCH_VALUES // width + 8)
+
+    def _choose_layers(self, kept: Set[str]) -> set[Step]:
+        costs = {}
+        for step in (s for s, users in self._users.items() if s is users[0]):
+            *window, outputs = self._weights(step).shape
+            inputs = math.prod(window)
+            is_kept = not kept.isdisjoint(step.expressions[0].tensors())
+            if (inputs > 1 or not step.per_channel) and not is_kept:
+                work = self._row_count(step) * inputs * (inputs + 4 * outputs) + inputs**3
+                costs[step] = work if step.weight_bits == 8 else 0
+        order = sorted(costs, key=costs.__getitem__)
+        totals = np.cumsum([costs[step] for step in order])
+        return {step for step, total in zip(order, totals) if total <= WORK_AT_8_BITS}
+
+    def run(self, tuning: Tuning) -> Plan:
+        """Takes both models to their ends, and returns the plan with what was fitted."""
+        self._fit_shared()
+        with progress.bar("Fitting layers", len(self._plan.steps)) as advance:
+            for step in self._plan.steps:
+                if step in self._users:
+                    self._run_layer(step)
+                else:
+                    self._exact.run(step)
+                    self._simulated.run(step)
+                advance(1)
+        return self._rewritten(tuning)
+
+    def _fit_shared(self) -> None:
+        """Rounds weights with several uses for the float inputs of them all."""
+        found: dict[Step, list[list[np.ndarray]]] = {
+            s: [] for s in self._plan.steps if s in self._worthwhile and len(self._users[s]) > 1
+        }
+        ahead = self._exact.fork()
+        for step in self._plan.steps if found else ():
+            users = self._users.get(step, [step])
+            x = ahead[step.tensors[0]] if users[0] in found else None
+            y = [np.asarray(simulator.run(step)[0]) for simulator in ahead.simulators()]
+            if x is not None:
+                places = self._places(y, self._row_count(step) // len(users) + 8)
+                found[users[0]].append(self._patches(step, x, y, places))
+            ahead.release(step)
+        for first, pairs in found.items():
+            users = self._users[first]
+            if len({(step.kernel, step.weight_bits, step.per_channel) for step in users}) == 1:
+                x = [np.concatenate(parts, 1) for parts in zip(*pairs)]
+                self._changes.update(dict.fromkeys(users, self._fit(first, x, None)))
+
+    def _run_layer(self, step: Step) -> None:
+        (y,), is_alone = step.outputs, len(self._users[step]) == 1
+        activate = ACTIVATIONS.get(step.activation or "", lambda x: x)
+        exact = self._sums(self._exact, step, _Change())
+        if is_alone and all(part.size for part in exact):
+            places = self._places(exact, self._row_count(step))
+            wanted = self._rows(exact, places)
+        else:
+            is_alone = False
+        change = self._changes.setdefault(step, _Change())
+        if is_alone and step in self._worthwhile:
+            x = self._patches(step, self._simulated[step.tensors[0]], exact, places)
+            bias = np.asarray(self._exact.simulator.evaluate(step.inputs[2]))
+            targets = [as_matrices(rows - bias, len(x[0])) for rows in wanted]
+            change = self._changes[step] = self._fit(step, x, targets)
+        sums = self._sums(self._simulated, step, change)
+        correction = np.float32(0)
+        if is_alone:
+            errors = [(a - b)[None] for a, b in zip(wanted, self._rows(sums, places))]
+            correction = np.nan_to_num(regression.bias_correction(errors).ravel())
+            if correction.any():
+                change.bias = correction + (0 if change.bias is None else change.bias)
+        for simulator in self._exact.simulators():
+            simulator.values[y.name] = activate(tf.convert_to_tensor(exact.pop(0)))
+        for simulator in self._simulated.simulators():
+            simulator.values[y.name] = simulator.quantize(y, activate(sums.pop(0) + correction))
+        self._exact.release(step)
+        self._simulated.release(step)
+
+    @staticmethod
+    def _sums(lockstep: Lockstep, step: Step, change: _Change) -> list[np.ndarray]:
+        """Returns a layer's results before its activation."""
+        results = []
+        for simulator in lockstep.simulators():
+            x, weights, bias, *rest = simulator.operands(step)
+            weights = weights if change.weights is None else tf.constant(change.weights)
+            bias = bias if change.bias is None else bias + change.bias
+            results.append(np.asarray(compute(step, [x, weights, bias, *rest], activate=False)[0]))
+        return results
+
+    def _fit(self, step: Step, x: list[np.ndarray], y: list[np.ndarray] | None) -> _Change:
+        weights, groups = self._weights(step), len(x[0])
+        plain = np.asarray(self._simulated.simulator.weights(step).values)
+        matrices = as_matrices(weights, groups), as_matrices(plain, groups)
+        fit = regression.fit_weights(step, *matrices, x, y, x[0].shape[2] <= MAX_INPUTS)
+        if fit is None:
+            return _Change()
+        bias = None if y is None else fit.bias_change.ravel()
+        return _Change(from_matrices(fit.weights, weights.shape), fit.scales.ravel(), bias)
+
+    def _places(self, y: Sequence[np.ndarray], count: int) -> Places:
+        sizes = [part.size // part.shape[-1] for part in y]
+        share = count / sum(sizes[: self._fitted])
+        return [
+            np.sort(self._random.choice(size, min(size, math.ceil(share * size)), False))
+            for size in sizes
+        ]
+
+    def _split(self, parts: list[np.ndarray], axis: int) -> list[np.ndarray]:
+        return [np.concatenate(p, axis) for p in (parts[: self._fitted], parts[self._fitted :])]
+
+    def _rows(self, y: Sequence[np.ndarray], places: Places) -> list[np.ndarray]:
+        return self._split([a.reshape(-1, a.shape[-1])[rows] for a, rows in zip(y, places)], 0)
+
+    def _patches(
+        self, step: Step, x: Sequence[np.ndarray], y: Sequence[np.ndarray], places: Places
+    ) -> list[np.ndarray]:
+        shape = self._weights(step).shape
+        parts = [patches(step, a, shape, b.shape, rows) for a, b, rows in zip(x, y, places)]
+        return self._split(parts, 1)
+
+    def _rewritten(self, tuning: Tuning) -> Plan:
+        steps, shared = [], {}
+        for step in self._plan.steps:
+            if change := self._changes.get(step):
+                x, weights, bias, *rest = step.inputs
+                reach = step.weight_reach
+                if change.weights is not None:
+                    if id(change) not in shared:
+                        offset = tuning.add(CORRECTION, change.weights - self._weights(step))
+                        shared[id(change)] = offset, tuning.reach(step, _reach(step, change))
+                    offset, reach = shared[id(change)]
+                    weights = offset + weights
+                if change.bias is not None:
+                    bias = tuning.add(CORRECTION, change.bias) + bias
+                step = step.replace(inputs=(x, weights, bias, *rest), weight_reach=reach)
+            steps.append(step)
+        return dataclasses.replace(self._plan, steps=tuple(steps))
+
+
+def _reach(step: Step, change: _Change) -> np.ndarray:
+    """Returns the share of the largest weight at which the simulator finds the fitted grid."""
+    assert change.weights is not None and change.scales is not None
+    largest = np.abs(change.weights).reshape(-1, len(change.scales)).max(0)
+    ends = change.scales * code_limits(step.weight_bits)[1]
+    largest, ends = (largest, ends) if step.per_channel else (largest.max(), ends[0])
+    return ends / np.where(largest > 0, largest, ends)

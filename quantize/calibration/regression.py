@@ -1,0 +1,100 @@
+"""Fits one layer's rounded weights and its bias, and tests each change on rows that it did not fit.
+
+Arrays are [groups, rows, channels], and come in pairs: the rows to fit, and those held out.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantize.calibration import rounding
+from quantize.calibration.rounding import Moments, product
+from quantize.kernels.steps import Step
+
+Pair = Sequence[np.ndarray]
+PRUNED = 0.2  # With this share of zeros, a layer was pruned on purpose.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounded:
+    weights: np.ndarray
+    scales: np.ndarray
+    bias_change: np.ndarray
+
+
+def _trust(errors: np.ndarray) -> np.ndarray:
+    """Returns Huber's weight for each row, so that a few clipped samples do not bend the fit."""
+    sizes = np.sqrt(np.einsum("grn,grn->r", errors, errors))
+    usual = 2 * np.median(sizes)
+    return (usual / np.maximum(sizes, usual) if usual > 0 else np.ones_like(sizes))[:, None]
+
+
+def _mean(x: np.ndarray, trust: np.ndarray) -> np.ndarray:
+    return np.einsum("grn,r->gn", x, trust[:, 0])[:, None] / trust.sum()
+
+
+def _confirmed(predicted: np.ndarray, errors: np.ndarray) -> float:
+    """Returns the share of a correction that held-out errors bear out."""
+    weighted = predicted * _trust(errors)
+    agreement = np.sum(weighted * errors, dtype=np.float64)
+    return float(
+        np.clip(agreement / (np.sum(weighted * predicted, dtype=np.float64) + 1e-300), 0, 1)
+    )
+
+
+def bias_correction(errors: Pair) -> np.ndarray:
+    mean = _mean(errors[0], _trust(errors[0]))
+    return mean * _confirmed(mean, errors[1])
+
+
+def fit_weights(
+    step: Step,
+    weights: np.ndarray,
+    plain: np.ndarray,
+    x: Pair,
+    y: Pair | None,
+    has_feedback: bool,
+) -> Rounded | None:
+    """Returns weights that beat the `plain` rounding of `weights` on held-out rows, if it can.
+
+    `y` is what the float layer makes of float inputs, less its bias. Without it, the bias stays
+    and the weights are only rounded.
+    """
+    if y is None:
+        errors = [np.zeros((*part.shape[:2], weights.shape[2]), np.float32) for part in x]
+    else:
+        errors = [wanted - product(given, weights) for given, wanted in zip(x, y)]
+    trust = _trust(errors[0])
+    centre = _mean(x[0], trust) * np.float32(y is not None)
+    offset = _mean(errors[0], trust)
+    fitted, held, held_errors = (x[0] - centre) * np.sqrt(trust), x[1] - centre, errors[1] - offset
+
+    if has_feedback:
+        _, rows, inputs = fitted.shape
+        moments = Moments(fitted, damping=1e-3 + 0.1 * inputs / rows)
+        if not np.isfinite(moments.factor).all():
+            return None
+        is_zero = (weights == 0) & (np.mean(weights == 0) > PRUNED)
+        target = weights
+        if y is not None:
+            change = moments.solve(product(fitted, (errors[0] - offset) * np.sqrt(trust), True))
+            target = weights + change * _confirmed(product(held, change), held_errors)
+        codes, scales = rounding.with_feedback(
+            target, is_zero, moments, step.weight_bits, step.per_channel
+        )
+    else:
+        power = np.mean(fitted**2, 1)
+        power += power.mean(1, keepdims=True)
+        codes, scales = rounding.nearest(weights, power, step.weight_bits, step.per_channel)
+
+    def loss(candidate: np.ndarray) -> float:
+        left = held_errors - product(held, candidate - weights)
+        return np.sum(left**2 * _trust(held_errors), dtype=np.float64)
+
+    rounded = codes * scales
+    if not loss(rounded) < loss(plain):
+        return None
+    return Rounded(rounded, scales, -product(centre, rounded - weights))

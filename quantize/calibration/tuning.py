@@ -1,0 +1,54 @@
+"""The variables through which calibration changes a plan. The source's own stay as they are."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from quantize.kernels.expressions import Expr, call, named
+from quantize.kernels.steps import Step
+from quantize.planning.plan import Plan
+from quantize.program import Variable
+
+_PREFIX = "tuning/"
+CORRECTION = "correction"  # The role of what is added to weights and biases to offset rounding.
+
+
+class Tuning:
+    """Collects new variables, next to the values of the program's."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = dict(values)
+        self.variables: list[Variable] = []
+
+    def add(self, role: str, value: Any, trainable: bool = False) -> Expr:
+        name = f"{_PREFIX}{len(self.variables)}/{role}"
+        self.values[name] = np.asarray(value, np.float32)
+        self.variables.append(Variable(name, name, self.values[name], trainable))
+        return named(name)
+
+    def reach(self, step: Step, share: np.ndarray) -> Expr:
+        """Returns a `Step.weight_reach`. Under 8 bits it is worth learning, as a logarithm."""
+        if step.weight_bits == 8:
+            return self.add("reach", share)
+        return call("Exp", self.add("log_reach", np.log(share), trainable=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    plan: Plan
+    bounds: np.ndarray  # The low and high end of each range.
+    tuning: Tuning
+
+
+def untuned(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values with which a plan, run in float, computes what its source does."""
+    return {
+        name: np.zeros_like(value)
+        if name.startswith(_PREFIX) and name.endswith(CORRECTION)
+        else value
+        for name, value in values.items()
+    }

@@ -1,0 +1,56 @@
+"""Adjusts layers with narrow weights: spares the cheap ones, and makes the others' scales learn."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from quantize.calibration.channels import weight_users
+from quantize.calibration.tuning import Tuning
+from quantize.kernels.expressions import Evaluator
+from quantize.planning.plan import Plan
+
+# The share of all weights that may stay at 8 bits: in depthwise layers, and in other small ones.
+DEPTHWISE_SHARE = 1 / 4
+SMALL_SHARE = 1 / 6
+SMALL_WEIGHTS_PER_LAYER = 768  # Keeps the second kind from growing with the model's width.
+
+
+def spare_cheap_layers(plan: Plan, evaluate: Evaluator) -> Plan:
+    """Keeps the smallest layers at 8 bits: they add few bytes, and have few weights to average
+    errors over. A width that a rule asks for stays."""
+    users = weight_users(plan)
+    sizes = {weights: math.prod(evaluate(weights).shape) for weights in users}
+    total = sum(sizes.values())
+    allowances = {
+        True: total * DEPTHWISE_SHARE,
+        False: min(total * SMALL_SHARE, SMALL_WEIGHTS_PER_LAYER * len(users)),
+    }
+    spared = set()
+    for weights in sorted(users, key=sizes.__getitem__):
+        steps = users[weights]
+        if any(s.weight_bits == 8 or plan.settings.rule_for(*s.nodes).weight_bits for s in steps):
+            continue
+        is_depthwise = steps[0].kernel == "DEPTHWISE_CONV_2D"
+        if sizes[weights] <= allowances[is_depthwise]:
+            allowances[is_depthwise] -= sizes[weights]
+            spared.update(steps)
+    widened = (step.replace(weight_bits=8) if step in spared else step for step in plan.steps)
+    return dataclasses.replace(plan, steps=tuple(widened))
+
+
+def learn_scales(plan: Plan, tuning: Tuning) -> Plan:
+    """Gives each layer with weights of under 8 bits a reach that training can move."""
+    changed = {}
+    for steps in weight_users(plan).values():
+        reaches = {}
+        for step in steps:
+            if step.weight_bits < 8 and step.weight_reach is None:
+                kind = step.weight_bits, step.per_channel
+                if kind not in reaches:
+                    shape = step.outputs[0].shape[-1:] if step.per_channel else ()
+                    reaches[kind] = tuning.reach(step, np.ones([size or 1 for size in shape]))
+                changed[step] = step.replace(weight_reach=reaches[kind])
+    return dataclasses.replace(plan, steps=tuple(changed.get(step, step) for step in plan.steps))
