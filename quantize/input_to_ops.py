@@ -127,6 +127,12 @@ class InputToOps:
         """Returns each (op, input slot) that reads a tensor."""
         return [(self._operation(use.node), use.slot) for use in self.value(tensor).uses]
 
+    def make_wait(self, op: tf.Operation, earlier: Iterable[tf.Operation]) -> None:
+        """Makes an op run only after some others, in place."""
+        op._add_control_inputs(list(earlier))
+        if op.name in self._view.nodes:
+            self._stale.append(op)
+
     def reroute(self, uses: Iterable[Slot], tensor: tf.Tensor) -> None:
         """Makes each (op, input slot) read `tensor`, in place.
 

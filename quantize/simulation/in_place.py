@@ -14,7 +14,7 @@ import tensorflow as tf
 from graph_transforms import affine
 from graph_transforms.graph import Graph
 from quantize.input_to_ops import InputToOps, Slot
-from quantize.kernels import KERNELS
+from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.expressions import Evaluator, Expr
 from quantize.kernels.steps import Step, Tensor
 from quantize.planning.plan import Plan
@@ -22,6 +22,7 @@ from quantize.simulation import observing, quantizers
 from quantize.simulation.simulator import Simulator
 
 _CONVOLUTIONS = frozenset({"Conv2D", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative"})
+_MOVES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "IDENTITY"})
 
 
 def unfolded(step: Step) -> tuple[Expr, Expr | None] | None:
@@ -50,6 +51,36 @@ def as_stored(values: tf.Tensor, weights: Expr, evaluate: Evaluator) -> tf.Tenso
             values = tf.transpose(values, np.argsort(order[0].payload[2]) if order else None)
         weights = inner
     return values
+
+
+def has_own_range(step: Step) -> bool:
+    """Says whether a step's outputs take values that its inputs' ranges may not hold."""
+    kernel = KERNELS[step.kernel]
+    if not kernel.keeps_range or not any(x.is_real for x in step.tensors):
+        return step.kernel != "QUANTIZE"
+    has_constants = bool(step.expressions) and not step.kernel.startswith("GATHER")
+    return kernel.rule is RangeRule.SHARED and has_constants
+
+
+def places(plan: Plan) -> dict[Tensor, Tensor]:
+    """Maps each result that needs a quantizer to the graph's tensor that has its values.
+
+    That is the result itself, or what the layer's last reshapes and transposes make of it. A
+    result that stays inside an op has no place.
+    """
+    moved: dict[Tensor, Tensor] = {}
+    found = {}
+    for step in reversed(plan.steps):
+        kernel = KERNELS[step.kernel]
+        for y in step.outputs:
+            place = moved.get(y) if "#" in y.name else y
+            if place is None or not y.is_real:
+                continue
+            if kernel.rounds or has_own_range(step):
+                found[y] = place
+            elif step.kernel in _MOVES:
+                moved[step.tensors[0]] = place
+    return found
 
 
 class Rewriter:
@@ -102,13 +133,6 @@ class Rewriter:
         self.reroute(uses, plain, result)
         return result
 
-    def rounds(self, step: Step) -> list[Tensor]:
-        """Returns the outputs of a step that need a quantizer and have a place in the graph."""
-        kernel = KERNELS[step.kernel]
-        if kernel.keeps_range and not kernel.rounds:
-            return []
-        return [y for y in step.outputs if y.is_real and "#" not in y.name]
-
     def round_operands(self, step: Step) -> None:
         """Puts a step's stored operands on their grids."""
         if parts := unfolded(step):
@@ -121,7 +145,7 @@ class Rewriter:
                     self.switch(uses, uses[0][0].inputs[uses[0][1]], rounded.values)
 
     def _own_uses(self, step: Step, name: str) -> list[Slot]:
-        """Returns the slots of a step's own ops that read a tensor. A regularizer's do not count."""
+        """Returns the slots of a step's own ops that read a tensor, and so no regularizer's."""
         nodes = self._view.nodes
         return [
             (self._graph.get_operation_by_name(node), slot)
@@ -163,6 +187,6 @@ class Rewriter:
             axis = -1 if slot else -2
         else:
             return
-        # A bare linear op is followed by its quantizer, and has no bias.
-        if f"{op.name}:0" not in self._plan.range_numbers:
+        # A bare linear op has no bias, and its quantizer reads it.
+        if y.name not in self._plan.range_numbers:
             self.switch(self.uses(y), y, y + tf.reshape(error, [-1] + [1] * (-axis - 1)))

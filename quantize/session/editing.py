@@ -1,0 +1,181 @@
+"""Puts a plan's quantizers and range variables into a script's graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Container
+
+import tensorflow as tf
+
+from quantize.input_to_ops import InputToOps, Slot
+from quantize.kernels.steps import Step, Tensor
+from quantize.planning.cover import producers_of
+from quantize.planning.plan import Plan
+from quantize.session import norms
+from quantize.session.inference import Inference
+from quantize.session.network import Network
+from quantize.session.ranges import Ranges
+from quantize.session.records import Quantizer, Record, Site
+from quantize.session.sites import Namer, spanned_sites
+from quantize.simulation import in_place, observing, quantizers
+from quantize.simulation.in_place import Rewriter
+from quantize.simulation.simulator import Simulator
+
+Bounds = tuple[tf.Tensor, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    is_training: bool
+    weight_bits: int = 8
+    activation_bits: int = 8
+    symmetric: bool = False
+    quant_delay: int | None = None
+    freeze_bn_delay: int | None = None
+
+
+class Editor:
+    """`done` has the names of the nodes that an earlier call quantized."""
+
+    def __init__(
+        self,
+        consumers: InputToOps,
+        form: Inference,
+        network: Network,
+        plan: Plan,
+        options: Options,
+        done: Container[str],
+    ) -> None:
+        self._form, self._network, self._plan, self._options = form, network, plan, options
+        self._steps = [step for step in plan.steps if step.layer not in done]
+        self._outputs = set(plan.outputs)
+        self._places = {x: x for x in plan.inputs if x.is_real} | in_place.places(plan)
+        self._places = {t: at for t, at in self._places.items() if form.is_live(at.name)}
+        self._sites = self._find_sites()
+        self._spans = spanned_sites(plan, self._sites)
+        self._quantizers: list[Quantizer] = []
+        self._replaced: dict[str, tf.Tensor] = {}
+        self._graph = graph = consumers.graph
+        view = consumers.view
+        self._consumers, self._before = consumers, view.nodes
+        with graph.name_scope("quantize"):
+            self._ranges = Ranges(graph, list(self._sites.values()), options.is_training)
+            is_on = self._after(options.quant_delay) if options.quant_delay else None
+            simulator = None if options.is_training else self._simulator()
+            self._rewriter = Rewriter(consumers, view, plan, form.read, is_on, simulator)
+
+    def _find_sites(self) -> dict[str, Site]:
+        producers = producers_of(self._plan.steps)
+        names = Namer(self._plan, self._places, self._form, self._network).names
+        sites = {}
+        for tensor, (name, contrib_name) in names.items():
+            bits = self._bits(self._plan.range_numbers[tensor.name])
+            activation = producers[tensor].activation if tensor in producers else None
+            is_symmetric = bool(self._options.symmetric) or bits > 8
+            live = self._live(tensor).name
+            sites[tensor.name] = Site(name, live, activation, bits, is_symmetric, contrib_name)
+        return sites
+
+    def _live(self, tensor: Tensor) -> tf.Tensor:
+        return self._form.tensor(self._places[tensor].name)
+
+    def _bits(self, number: int) -> int:
+        """The plan may widen a range to 16 bits, and a kernel may dictate one."""
+        planned, asked = self._plan.ranges[number], self._options.activation_bits
+        is_as_asked = planned.bits == self._plan.settings.activation_bits and not planned.fixed
+        return asked if is_as_asked else planned.bits
+
+    def _after(self, delay: int) -> tf.Tensor:
+        return observing.has_started(self._ranges.step, math.ceil(delay))
+
+    def _bounds(self, number: int, fresh: dict[str, Bounds]) -> Bounds | None:
+        """Returns the ends of a range. `fresh` has those of the site that was just updated."""
+        planned, tensors = self._plan.ranges[number], self._spans[number]
+        if planned.fixed:
+            low, high = map(tf.constant, quantizers.fixed_bounds(planned))
+            return low, high
+        if not tensors:
+            return None
+        # Waiting for another site's update could close a cycle, so that one is a step behind.
+        lows, highs = zip(*(fresh.get(t) or self._ranges.read(self._sites[t]) for t in tensors))
+        return functools.reduce(tf.minimum, lows), functools.reduce(tf.maximum, highs)
+
+    def _simulator(self) -> Simulator:
+        ranges = [dataclasses.replace(r, limits=(-math.inf, math.inf)) for r in self._plan.ranges]
+        # A range that is settled at export only sets the step of a bias here, so it is small.
+        bounds = [self._bounds(number, {}) or (-1e-3, 1e-3) for number in range(len(ranges))]
+        grids = quantizers.Grids(ranges, tf.reshape(tf.convert_to_tensor(bounds), [-1, 2]))
+        return Simulator(self._plan, grids, self._form.read)
+
+    def apply(self) -> Record:
+        options, rewriter = self._options, self._rewriter
+        if options.freeze_bn_delay is not None:
+            with self._graph.name_scope("quantize/freeze_batch_norm/"):
+                is_frozen = self._after(options.freeze_bn_delay)
+                self._replaced = norms.freeze(self._form, self._network, rewriter, is_frozen)
+        read = {x for step in self._steps for x in step.tensors}
+        inside = {name for step in self._steps for name in step.nodes} | self._form.dropouts
+        for x in self._plan.inputs:
+            if x in read and x in self._places:
+                # The loss of an autoencoder reads the input too, and must see it as it is.
+                uses = rewriter.uses(self._live(x))
+                self._round(x, [u for u in uses if u[0].name in inside or _branches(u[0])])
+        for step in self._steps:
+            with self._graph.name_scope(f"{step.layer.partition(':')[0]}/quantized/"):
+                rewriter.round_operands(step)
+                self._requantize(step)
+            for y in filter(self._places.__contains__, step.outputs):
+                self._round(y, rewriter.uses(self._live(y)))
+        return Record(
+            options.is_training,
+            options.weight_bits,
+            options.activation_bits,
+            [],
+            [op.name for op in self._graph.get_operations() if op.name not in self._before],
+            [(op.name, slot, tensor.name) for (op, slot), tensor in rewriter.edits],
+            list(self._sites.values()),
+            self._quantizers,
+            self._ranges.counts,
+        )
+
+    def _round(self, tensor: Tensor, uses: list[Slot]) -> None:
+        live, site = self._live(tensor), self._sites.get(tensor.name)
+        x, number = self._replaced.get(live.name, live), self._plan.range_numbers[tensor.name]
+        with self._graph.name_scope(f"{live.op.name}/quantized/"), self._graph.device(live.device):
+            fresh = {tensor.name: self._observe(site, self._places[tensor], x)} if site else {}
+            if bounds := self._bounds(number, fresh):
+                rounded = observing.quantize_between(x, *bounds, self._bits(number))
+                self._replaced[live.name] = self._rewriter.switch(uses, x, rounded)
+        if tensors := self._spans[number]:
+            names = [self._sites[name].name for name in tensors]
+            self._quantizers.append(Quantizer(live.name, self._bits(number), names))
+
+    def _observe(self, site: Site, tensor: Tensor, x: tf.Tensor) -> Bounds:
+        node = self._form.view.value(tensor.name).node
+        is_last = self._options.is_training and tensor in self._outputs
+        if not is_last or x.op.name != node.name or x.op.type != node.op or len(x.op.outputs) > 1:
+            return self._ranges.observe(site, x, tensor.rank)
+        # A loss that is built later reads the script's own handle, and no quantizer. So that op
+        # waits for the range, which is observed on a copy of it.
+        (copy,) = self._form.build(node, list(x.op.inputs)).outputs
+        bounds = self._ranges.observe(site, copy, tensor.rank)
+        self._consumers.make_wait(x.op, (end.op for end in bounds))
+        return bounds
+
+    def _requantize(self, step: Step) -> None:
+        """Rounds a tensor again for the one layer that needs it on another range."""
+        if step.kernel != "QUANTIZE" or "#" in (name := step.tensors[0].name):
+            return
+        number = self._plan.range_numbers[step.outputs[0].name]
+        if self._form.is_live(name) and (bounds := self._bounds(number, {})):
+            live = self._form.tensor(name)
+            x = self._replaced.get(live.name, live)
+            uses = [use for use in self._rewriter.uses(live) if use[0].name in step.nodes]
+            rounded = observing.quantize_between(x, *bounds, self._bits(number))
+            self._rewriter.switch(uses, x, rounded)
+
+
+def _branches(op: tf.Operation) -> bool:
+    return op.type in ("Switch", "If", "StatelessIf")
