@@ -61,6 +61,8 @@ class Training:
     norm_updates: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Why the model cannot be trained as its source is, with the remedy; raised on first use.
     refusal: str | None = None
+    # An output's position -> the Keras mask that says which of its steps count in the loss.
+    masks: Mapping[int, str] = dataclasses.field(default_factory=dict)
     # Which of Keras's training methods, such as "train_step", the source replaces with its own.
     own_methods: tuple[str, ...] = ()
 

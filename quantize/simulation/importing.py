@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ def bypass_shape_chains(view: Graph, computed: Collection[str]) -> None:
     for node in readers:
         (value,) = node.inputs
         shape = value.shape
-        if not shape or None in shape[1:] or not (source := _rows_source(value, computed)):
+        if not shape or None in shape[1:] or (source := _rows_source(value, computed)) is value:
             continue
         name, types = f"{node.name}/rows", {"T": tf.int32}
         sizes = view.add("Shape", name, [source], T=source.dtype).output()
@@ -84,20 +84,15 @@ def bypass_shape_chains(view: Graph, computed: Collection[str]) -> None:
         node.set_input(0, view.add("Fill", name, [sizes, zero], T=value.dtype).output())
 
 
-def _rows_source(value: Value, computed: Collection[str]) -> Value | None:
-    """Returns a computed tensor that has the rank and the open first size of `value`."""
+def _rows_source(value: Value, computed: Collection[str]) -> Value:
+    """Returns the earliest tensor that is known to have the rank and the first size of `value`."""
     rank = len(value.shape or ())
-    while value.name not in computed:
+    while value.name not in computed and value.node.op in _KEEP_ROWS:
         node = value.node
-        if node.op not in _KEEP_ROWS or node.attr("transpose_a", False):
-            return None
-        if node.op in _AXIS_SLOTS:
-            axis = node.inputs[_AXIS_SLOTS[node.op]].constant
-            if axis is None or axis % rank == 0:
-                return None
+        axis = node.inputs[_AXIS_SLOTS[node.op]].constant if node.op in _AXIS_SLOTS else 1
         operands = node.inputs[:1] if node.op == "MatMul" else node.inputs
         rows = [v for v in operands if v.shape and len(v.shape) == rank and v.shape[0] is None]
-        if not rows:
-            return None
+        if not rows or axis in (None, 0, -rank) or node.attr("transpose_a", False):
+            break
         value = rows[0]
     return value

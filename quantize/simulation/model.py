@@ -14,15 +14,16 @@ import tensorflow as tf
 from graph_transforms.graph import GraphDef
 from quantize.data import Samples
 from quantize.errors import DataError, ModelError, QuantizeError
+from quantize.kernels.expressions import Expr
 from quantize.planning.plan import Plan
 from quantize.program import Port, Program, Variable
 from quantize.simulation import importing
-from quantize.simulation.function import Mode, Simulation
+from quantize.simulation.function import BOUNDS, STEPS, Simulation
 from quantize.simulation.runner import Runner
 from quantize.sources.keras_layers import TRAINING_METHODS
 from quantize.storage import encoding, registration
 from quantize.training.schedule import Schedule
-from quantize.training.strategies import DistributableModel
+from quantize.training.strategies import DistributableModel, mean_of_replicas
 
 
 class _GraphConstraint(keras.constraints.Constraint):
@@ -70,9 +71,13 @@ class QuantizedModel(DistributableModel):
         # In logarithms, so that one learning rate suits ranges of any size.
         self.range_stretch = self._add("range_stretch", np.zeros(bounds.shape, np.float32), True)
         self.training_steps = self._add("training_steps", np.zeros((), np.int64), False)
+        # tf.train.Checkpoint does not look into Keras's lists.
+        for i, variable in enumerate([*self.parameters, *self.states]):
+            self._track_trackable(variable, f"weight_{i}")
         self._schedule: Schedule | None = None
         self._has_chosen_methods = False
         specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in self._by_tensor().items()}
+        specs[BOUNDS] = tf.TensorSpec(bounds.shape)
         self._simulation = Simulation(program, plan, specs)
         self.built = True
 
@@ -90,18 +95,24 @@ class QuantizedModel(DistributableModel):
         )
 
     def _by_tensor(self) -> dict[str, keras.Variable]:
-        names = [*self._tensor_names, *(state.read for state in self.program.states)]
-        return dict(zip(names, [*self.parameters, *self.states]))
+        names = [*self._tensor_names, *(state.read for state in self.program.states), STEPS]
+        return dict(zip(names, [*self.parameters, *self.states, self.training_steps]))
 
     @property
     def schedule(self) -> Schedule | None:
-        """How training from scratch goes. Without one, it fine-tunes. Set it before `compile`."""
+        """How training from scratch goes. Without one, it fine-tunes."""
         return self._schedule
 
     @schedule.setter
     def schedule(self, schedule: Schedule | None) -> None:
         if not isinstance(schedule, Schedule | None):
             raise QuantizeError(f"schedule is {schedule!r}, but must be a quantize.Schedule.")
+        tuning = set(self._tensor_names[len(self.program.variables) :])
+        operands = (x for step in self.plan.steps for x in step.inputs if isinstance(x, Expr))
+        if schedule and not all(tuning.isdisjoint(operand.tensors()) for operand in operands):
+            raise QuantizeError(
+                "This model's weights were tuned for fine-tuning. Give the schedule to `prepare`."
+            )
         self._schedule = schedule
         self.train_function = None
 
@@ -128,12 +139,31 @@ class QuantizedModel(DistributableModel):
         arrays = list(map(self._as_batch, self.program.inputs, self._flatten(inputs)))
         variables = self._by_tensor()
         values = {name: tf.convert_to_tensor(variable) for name, variable in variables.items()}
-        results = self._simulation(Mode(bool(training)), values, self.bounds(), arrays)
+        values[BOUNDS] = self.bounds()
+        results = self._simulation(values, arrays, bool(training), self.schedule)
         for loss in results.losses:
             self.add_loss(loss)
-        for name, value in results.updates.items():
+        masks = results.outputs[len(self.program.outputs) :]
+        for index, mask in zip(self.program.training.masks, masks):
+            results.outputs[index]._keras_mask = mask
+        updates = dict(results.updates)
+        if training and self.schedule:
+            self._take_statistics(values, updates)
+        for name, value in updates.items():
             variables[name].assign(value)
         return tf.nest.map_structure(results.outputs.__getitem__, self.program.output_structure)
+
+    def _take_statistics(self, old: Mapping[str, tf.Tensor], updates: dict[str, tf.Tensor]) -> None:
+        """Moves the ranges, and leaves in `updates` statistics on which all replicas agree."""
+        names = [name for name in (BOUNDS, *self.program.training.norm_updates) if name in updates]
+        changes = mean_of_replicas([tf.stop_gradient(updates[n] - old[n]) for n in names])
+        for name, change in zip(names, changes):
+            if name == BOUNDS:
+                self.calibrated_bounds.assign_add(change / tf.exp(self.range_stretch))
+                del updates[name]
+            else:
+                updates[name] = old[name] + change
+        updates[STEPS] = old[STEPS] + 1
 
     def _flatten(self, inputs: Any) -> list[Any]:
         ports, structure = self.program.inputs, self.program.input_structure
@@ -193,7 +223,9 @@ class QuantizedModel(DistributableModel):
     def summary(self, *args: Any, print_fn: Callable[[str], Any] | None = None, **_: Any) -> None:
         """Prints each kernel with its widths and ranges, and the number of weights."""
         own = self.parameters[: len(self.program.variables)]
-        counts = [sum(int(np.prod(v.shape)) for v in own if v.trainable is t) for t in (True, False)]
+        counts = [
+            sum(int(np.prod(v.shape)) for v in own if v.trainable is t) for t in (True, False)
+        ]
         (print_fn or print)(
             f'Model: "{self.name}"\n{self.plan}\nTrainable params: {counts[0]:,}\n'
             f"Non-trainable params: {counts[1]:,}\nRanges: {len(self.plan.ranges):,}"

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from graph_transforms.affine import LINK_OPS
+from quantize.errors import ModelError
 from quantize.input_to_ops import InputToOps
 from quantize.kernels import KERNELS
 from quantize.kernels.steps import Step, Tensor
@@ -27,6 +28,17 @@ def apply_plan(
     return Rewiring(consumers, simulator, detours).run()
 
 
+def take_detour(consumers: InputToOps, name: str, tensor: tf.Tensor) -> None:
+    """Makes an Identity op read `tensor`."""
+    identity = consumers.graph.get_operation_by_name(name)
+    if not tensor.shape.is_compatible_with(usual := identity.inputs[0].shape):
+        raise ModelError(
+            f"{tensor.op.name!r} gives the shape {tensor.shape} in training, where inference has "
+            f"{usual}. Move that layer into the data pipeline, so that the model sees one size."
+        )
+    consumers.reroute([(identity, 0)], tensor)
+
+
 class Rewiring:
     def __init__(
         self, consumers: InputToOps, simulator: Simulator, detours: Mapping[str, str]
@@ -40,7 +52,7 @@ class Rewiring:
         self.live = {t: self.graph.get_tensor_by_name(t.name) for t in tensors if "#" not in t.name}
         self._undisturbed = {name: self.operation(name).inputs[0] for name in detours}
         for name, tensor in detours.items():
-            consumers.reroute([(self.operation(name), 0)], self.graph.get_tensor_by_name(tensor))
+            take_detour(consumers, name, self.graph.get_tensor_by_name(tensor))
         # Collected before anything is built, or new ops would be made to read themselves.
         self._uses = {
             tensor.name: consumers.uses(tensor)

@@ -34,7 +34,9 @@ _MAX_LISTED = 10
 
 def cut_out(source: Source, request: Request) -> Draft:
     """Returns the part of the source that was asked for, with its feeds bound and calls inlined."""
-    graph = Graph(source.graph_def, [*(end.tensor for end in source.outputs), *source.losses])
+    masks = {} if request.inputs or request.outputs else source.masks
+    extras = [*source.losses, *masks.values()]
+    graph = Graph(source.graph_def, [*(end.tensor for end in source.outputs), *extras])
     named = [*request.inputs, *request.outputs, *request.feeds]
     if source.outputs:
         names = [parse_input(name)[0] for name in [*named, *(end.tensor for end in source.inputs)]]
@@ -76,6 +78,7 @@ def cut_out(source: Source, request: Request) -> Draft:
         source.input_structure if keeps_inputs else flat_structure(len(ends)),
         source.output_structure if keeps_outputs else flat_structure(len(outputs)),
         len(losses),
+        masked=list(masks),
     )
 
 

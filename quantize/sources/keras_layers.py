@@ -30,7 +30,8 @@ def is_layer(item: Any) -> bool:
 def own_methods(model: Any) -> tuple[str, ...]:
     """Returns the training methods that a model has from outside Keras."""
     modules = {
-        name: getattr(getattr(model, name, None), "__module__", "keras") for name in TRAINING_METHODS
+        name: getattr(getattr(model, name, None), "__module__", "keras")
+        for name in TRAINING_METHODS
     }
     return tuple(n for n, m in modules.items() if m.partition(".")[0] not in ("keras", "tf_keras"))
 

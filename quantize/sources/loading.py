@@ -250,7 +250,7 @@ def specialize(program: Program, shapes: Sequence[Shape] | Mapping[str, Shape]) 
     def tensor(name: str) -> str:
         return moved[name].name
 
-    def pairs(old: Mapping[str, str]) -> dict[str, str]:
+    def pairs(old: Mapping[Any, str]) -> dict[Any, str]:
         return {key: tensor(value) for key, value in old.items()}
 
     outputs = [
@@ -271,6 +271,7 @@ def specialize(program: Program, shapes: Sequence[Shape] | Mapping[str, Shape]) 
             updates=pairs(added.updates),
             norm_detours=pairs(added.norm_detours),
             norm_updates=pairs(added.norm_updates),
+            masks=pairs(added.masks),
         ),
     )
 

@@ -131,7 +131,10 @@ def read_loaded(model: Any, signature: Any, request: Request) -> Source:
         if not isinstance(listed := getattr(model, "trainable_variables", None), list):
             return []
         trainable = {id(variable) for variable in listed}
-        return [Description(v, v.name.removesuffix(":0"), id(v) in trainable) for v in signature.variables]
+        return [
+            Description(v, v.name.removesuffix(":0"), id(v) in trainable)
+            for v in signature.variables
+        ]
 
     if call is None or request.signature not in (None, "serving_default"):
         return _read_concrete(signature, request, describe)

@@ -86,6 +86,7 @@ class Source:
     input_structure: Any = None
     output_structure: Any = None
     losses: Sequence[str] = ()
+    masks: Mapping[int, str] = dataclasses.field(default_factory=dict)  # By output position.
     # Gives the same model in training mode, with the same names for inputs and variables.
     training: Callable[[], Source] | None = None
     refusal: str | None = None  # Why the graph does not train as the model does.
@@ -108,6 +109,8 @@ class Draft:
     output_structure: Any
     loss_count: int = 0
     written: list[str] = dataclasses.field(default_factory=list)  # Variables that a run assigns.
+    # The outputs that have a Keras mask. The masks are the last of the losses.
+    masked: Sequence[int] = ()
 
     @property
     def input_shapes(self) -> list[Shape]:

@@ -48,21 +48,26 @@ class Tracer:
     def _trace(self, training: bool) -> Source:
         def run(*flat: tf.Tensor) -> Any:
             outputs, losses = self.call(tf.nest.pack_sequence_as(self.specs, flat), training)
-            return outputs, [_scalar(tf.cast(loss, tf.float32)) for loss in losses]
+            masks = (getattr(y, "_keras_mask", None) for y in tf.nest.flatten(outputs))
+            return (
+                outputs,
+                [_scalar(tf.cast(loss, tf.float32)) for loss in losses],
+                {i: mask for i, mask in enumerate(masks) if training and tf.is_tensor(mask)},
+            )
 
         specs = [
             tf.TensorSpec(spec.shape, spec.dtype, node_name(name))
             for spec, name in zip(tf.nest.flatten(self.specs), self.input_names)
         ]
         traced = _concrete_function(run, specs)
-        outputs, _ = traced.structured_outputs
+        outputs, losses, masks = traced.structured_outputs
         flat = tf.nest.flatten(outputs)
         if not flat or not all(isinstance(output, tf.Tensor) for output in flat):
             raise ModelError(f"The model must return dense tensors, but it returns {outputs!r}.")
         graph = Graph(traced.graph.as_graph_def(), [t.name for t in traced.outputs])
         inputs = [graph.node(tensor.op.name) for tensor in traced.inputs[: len(specs)]]
         variables = self._name_variables(graph, traced)
-        names = self.output_names
+        names, extras = self.output_names, graph.outputs[len(flat) :]
         if len(names) != len(flat) or _has_keys(outputs):
             names = leaf_names(outputs, "output")
         return Source(
@@ -72,7 +77,8 @@ class Tracer:
             [End(name, value.name) for name, value in zip(names, graph.outputs)],
             index_structure(self.specs),
             index_structure(outputs),
-            [value.name for value in graph.outputs[len(flat) :]],
+            [value.name for value in extras[: len(losses)]],
+            {i: value.name for i, value in zip(sorted(masks), extras[len(losses) :])},
             refusal=_lost_gradient(graph),
             is_traced=True,
         )

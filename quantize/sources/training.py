@@ -82,7 +82,9 @@ class _Merger:
         count = len(training.output_names)
         first_write = count + training.loss_count
         self.outputs = training.graph.outputs[:count]
-        self.losses = training.graph.outputs[count:first_write]
+        first_mask = first_write - len(training.masked)
+        self.losses = training.graph.outputs[count:first_mask]
+        self.masks = dict(zip(training.masked, training.graph.outputs[first_mask:first_write]))
         self.writes = dict(zip(training.written, training.graph.outputs[first_write:]))
         self.on_path = _upstream(self.outputs)
         self.statistics = self._find_statistics()
@@ -249,6 +251,7 @@ class _Merger:
             {name: value for name, (is_norm, value) in writes.items() if not is_norm},
             norm_detours,
             {name: value for name, (is_norm, value) in writes.items() if is_norm},
+            masks={index: self._copy(mask).name for index, mask in self.masks.items()},
         )
         self.merged.prune(self.merged.value(name).node for name in training_tensors(added))
         variables = self.training.variables | self.inference.variables
@@ -258,4 +261,5 @@ class _Merger:
 def training_tensors(training: Training) -> Sequence[str]:
     """Returns the name of every node and tensor that training refers to."""
     maps = (training.detours, training.updates, training.norm_detours, training.norm_updates)
-    return [*training.losses, *(name for pairs in maps for pair in pairs.items() for name in pair)]
+    paired = (name for pairs in maps for pair in pairs.items() for name in pair)
+    return [*training.losses, *training.masks.values(), *paired]

@@ -19,7 +19,7 @@ class Schedule:
 
     quant_delay: int = 0
     freeze_bn_delay: int | None = None
-    ema_decay: float = 0.99
+    ema_decay: float = 0.9
 
     def __post_init__(self) -> None:
         delays = {"quant_delay": self.quant_delay, "freeze_bn_delay": self.freeze_bn_delay or 0}
@@ -28,3 +28,8 @@ class Schedule:
                 raise QuantizeError(f"{name} is {delay!r}, but must be a count of steps.")
         if not isinstance(self.ema_decay, numbers.Real) or not 0 <= self.ema_decay < 1:
             raise QuantizeError(f"ema_decay is {self.ema_decay!r}, but must be from 0 to below 1.")
+
+    @property
+    def end(self) -> int | None:
+        """The step from which training is fine-tuning, if there is one."""
+        return None if self.freeze_bn_delay is None else max(self.quant_delay, self.freeze_bn_delay)

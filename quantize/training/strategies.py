@@ -9,6 +9,13 @@ import keras
 import tensorflow as tf
 
 
+def mean_of_replicas(values: list[tf.Tensor]) -> list[tf.Tensor]:
+    context = tf.distribute.get_replica_context()
+    if not values or context is None or context.num_replicas_in_sync == 1:
+        return values
+    return context.all_reduce(tf.distribute.ReduceOp.MEAN, values)
+
+
 class DistributableModel(keras.Model):
     """Mends two reductions at which Keras fails with several workers, even for a float model."""
 
