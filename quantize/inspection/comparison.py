@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import json
 import os
@@ -14,16 +15,20 @@ from quantize import progress, sources, storage
 from quantize.data import Collected, collect
 from quantize.errors import DataError
 from quantize.inspection import sensitivity
-from quantize.inspection.remedies import LayerScore
+from quantize.inspection.remedies import OVERALL_ADVICE, LayerScore
 from quantize.inspection.scores import OutputScore, Scorer, labels_for
 from quantize.inspection.tables import table
 from quantize.inspection.tflite import File
 from quantize.inspection.twins import Twins
+from quantize.kernels import KERNELS
+from quantize.kernels.steps import Tensor
+from quantize.planning.cover import Cover
 from quantize.preparation import cover_program
 from quantize.settings import Rule, Settings
 from quantize.simulation.model import QuantizedModel
 
 MAX_SAMPLES = 5000
+_STANDS_OUT = 0.2  # A share of the error.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -70,6 +75,22 @@ class Comparison:
     def rule(self) -> Rule | None:
         """The rule that would mend the worst layer. Put it before any others."""
         return self.ranking[0].rule if self.layers else None
+
+    @property
+    def advice(self) -> str:
+        """What to change: the worst layer, or the whole model if none stands out."""
+        if not self.layers or not (worst := self.ranking[0]).share:
+            return ""
+        if worst.share >= _STANDS_OUT:
+            return f"{worst.name} costs most. {worst.advice}"
+        causes = collections.defaultdict[str, float](float)
+        for layer in self.layers:
+            causes[layer.cause] += layer.share
+        cause = max(causes, key=causes.__getitem__)
+        return (
+            f"No layer stands out, and {causes[cause]:.0%} of the error is from {cause}. "
+            f"{OVERALL_ADVICE[cause]} {worst.name} costs most, and this rule is for it alone."
+        )
 
     def misses(
         self,
@@ -135,9 +156,8 @@ class Comparison:
             ]
             head = ("share", "SQNR", "cause", "kernel", "width", "layer")
             lines += ["", table(head, rows, numeric=(0, 1))]
-        if self.rule:
-            worst, rule = self.ranking[0], json.dumps(self.rule.to_json())
-            lines += ["", f"{worst.name} costs most. {worst.advice}", f"  {rule}"]
+        if self.advice and self.rule:
+            lines += ["", self.advice, f"  {json.dumps(self.rule.to_json())}"]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -172,6 +192,16 @@ def pair(model: Any, file: File, collected: Collected, **loading: Any) -> Twins:
     return Twins(*cover_program(program, Settings(allow_float=True), shapes), file, samples)
 
 
+def _sigmoids(cover: Cover) -> list[bool]:
+    """Says which outputs come from a sigmoid."""
+    found: set[Tensor] = set()
+    for step in cover.steps:
+        is_passed = KERNELS[step.kernel].keeps_range and not found.isdisjoint(step.tensors)
+        if step.kernel == "LOGISTIC" or is_passed:
+            found.update(step.outputs)
+    return [y in found for y in cover.outputs]
+
+
 def _score_outputs(twins: Twins) -> tuple[list[OutputScore], float]:
     """Returns each output's figures, and the seconds of one run."""
     runner, execution = twins.runner(), twins.execution()
@@ -192,7 +222,8 @@ def _score_outputs(twins: Twins) -> tuple[list[OutputScore], float]:
                 )
             if not scorers:
                 labels = labels_for(twins.samples.labels, names, [y.shape[1:] for y, _ in pairs])
-                scorers = [Scorer(name, y, own) for name, (y, _), own in zip(names, pairs, labels)]
+                firsts = (y for y, _ in pairs)
+                scorers = list(map(Scorer, names, firsts, labels, _sigmoids(twins.cover)))
             for scorer, (wanted, actual) in zip(scorers, pairs):
                 scorer.add(wanted, actual, batch.rows)
             advance(count)

@@ -147,7 +147,7 @@ def _main_steps(steps: Sequence[Step], paired: Collection[Tensor]) -> dict[Tenso
 
 def find_sites(twins: Twins) -> list[Site]:
     """Returns the sites in the order of execution."""
-    program, cover, file = twins.program, twins.cover, twins.file
+    cover, file = twins.cover, twins.file
     pairing = _Pairing(twins)
     pairing.add_likely()
     stored = pairing.found
@@ -156,8 +156,7 @@ def find_sites(twins: Twins) -> list[Site]:
         while y in producers and producers[y].kernel == "IDENTITY":
             y = producers[y].tensors[0]
         stored[y] = file.before_dequantize(tensor)
-    names = [end.name for end in (*program.inputs, *program.states)]
-    sites = [Site(*fields, None) for fields in zip(names, cover.inputs, twins.inputs)]
+    sites = [Site(*fields, None) for fields in zip(twins.input_names, cover.inputs, twins.inputs)]
     main = _main_steps(cover.steps, stored)
     sites += [Site(step.layer, y, stored[y], step) for y, step in main.items() if y in stored]
     by_tensor: dict[FileTensor, Site] = {}

@@ -182,6 +182,12 @@ class _Sizes:
         return size
 
 
+def _bits(step: Step) -> int | None:
+    if step.kernel == "FLOAT":
+        return None
+    return step.bits if any(t.is_real for t in (*step.tensors, *step.outputs)) else 32
+
+
 def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspection:
     sizes = _Sizes(plan, constants)
     layers = [
@@ -189,7 +195,7 @@ def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspec
             step.layer,
             "+".join(filter(None, [_EDGES.get(step.kernel, step.kernel), step.activation])),
             step.weight_bits if KERNELS[step.kernel].weights else None,
-            None if step.kernel == "FLOAT" else step.bits,
+            _bits(step),
             step.outputs[0].shape if step.outputs else (),
             sizes.add(step),
         )

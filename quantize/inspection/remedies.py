@@ -10,6 +10,12 @@ from typing import Any
 from quantize.inspection.layers import Site
 from quantize.settings import Rule
 
+OVERALL_ADVICE = {
+    "weights": "Fine-tune, or let `choose_widths` give more layers 8 bits.",
+    "rounding": "Give the whole model 16-bit activations, or fine-tune.",
+    "clipping": "Calibrate on samples like these.",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Spread:
@@ -65,8 +71,8 @@ def remedy(score: LayerScore, site: Site, neighbours: Sequence[str]) -> tuple[Ru
         return rule_for([site.name], keep_float=True), advice + "float."
     if score.cause == "clipping":
         advice = (
-            "Its range is too narrow for these samples. Calibrate on samples like them; 16 bits "
-            "make room for rare large values."
+            "Its range clips values that matter. Give 16 bits to it and to the layers that read "
+            "it, which makes room for them; and calibrate on samples like these."
         )
     elif score.activation_bits < 16:
         advice = "Its range is too wide for 8 bits. Give 16 to it and to the layers that read it."

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from quantize.errors import DataError
+
 MAX_SQNR = 200.0  # Stands for no error at all, since JSON has no infinity.
+_FEW = 8  # So many logits may all lie between 0 and 1 by chance.
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -72,7 +75,9 @@ def _is_distribution(x: np.ndarray) -> bool:
 class Scorer:
     """Adds up one output's figures, batch by batch."""
 
-    def __init__(self, name: str, first: np.ndarray, labels: np.ndarray | None) -> None:
+    def __init__(
+        self, name: str, first: np.ndarray, labels: np.ndarray | None, is_sigmoid: bool
+    ) -> None:
         """`first` is a batch of float outputs, and `labels` has a row for every sample."""
         self._name = name
         self._is_real = first.dtype.kind == "f"
@@ -88,10 +93,12 @@ class Scorer:
             else:
                 self._targets = labels.reshape(len(labels), -1)
         is_choice = not self._is_real or (first.ndim > 1 and _is_distribution(first))
+        is_choice = is_choice or (is_sigmoid and first[0].size == 1)
         self._is_classifier = self._classes is not None or (is_choice and labels is None)
         is_vector = first[0].size == self._width > 1 and labels is None
         self._predicts = self._is_classifier or is_vector
-        self._threshold = 0.5 if 0 <= first.min(initial=0) <= first.max(initial=0) <= 1 else 0.0
+        is_share = is_sigmoid or (first.size > _FEW and first.min() >= 0 and first.max() <= 1)
+        self._threshold = 0.5 if is_share else 0.0  # A single score is otherwise a logit.
         self._signal = self._noise = self._gaps = self._largest = self._peak = 0.0
         self._size = self._count = self._changed = 0
         self._against_labels = np.zeros(2)  # Hits or squared errors: the float model's, the file's.
@@ -102,6 +109,11 @@ class Scorer:
         return y.reshape(len(y), -1)
 
     def add(self, wanted: np.ndarray, actual: np.ndarray, rows: np.ndarray) -> None:
+        if np.isnan(wanted).any():
+            raise DataError(
+                f"The float model gives NaN at {self._name!r} on the samples. Check that they are "
+                "scaled as in training."
+            )
         gaps = np.abs(np.subtract(actual, wanted, dtype=np.float64))
         self._signal += energy(wanted.astype(np.float64))
         self._noise += energy(gaps)

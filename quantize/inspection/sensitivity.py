@@ -76,7 +76,7 @@ class _Tally:
         rounding = np.rint(inside / step) * step - inside if step else inside * 0
         self._rounding_noise += energy(rounding)
         self._count += scaled.size
-        self._clipped += np.count_nonzero(np.abs(scaled - inside) > step)
+        self._clipped += int(np.count_nonzero(np.abs(scaled - inside) > step))
         flat = scaled.ravel()
         if flat.size:
             chosen = np.random.default_rng(0).integers(flat.size, size=min(plotted, flat.size))
@@ -168,7 +168,9 @@ class _Attribution:
             if tensor in self.ends:
                 weight = len(batch.rows) / (energy(reference) or 1)  # Outputs count alike.
                 gaps[tensor] = (actual - reference) * weight
-                signs[tensor] = self._random.choice(np.float32([-1, 1]), actual.shape) * weight**0.5
+                signs[tensor] = (
+                    self._random.choice(np.array([-1, 1], np.float32), actual.shape) * weight**0.5
+                )
             return actual
 
         def half_added(tensor: Tensor, value: Any) -> Any:

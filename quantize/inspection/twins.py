@@ -39,6 +39,7 @@ class Twins:
         variables = {variable.tensor: variable.value for variable in program.variables}
         self.runner = runner or (lambda: Runner(program, cover, variables))
         self.program, self.cover, self.file, self.samples = program, cover, file, samples
+        self.input_names = [x.name for x in program.inputs] + [s.name for s in program.states]
         self.inputs = self._pair_inputs()
         first = self.inputs[0]
         is_free = program.batch_size is None and first.shape[:1] and file.open_shapes[first][0]
@@ -70,9 +71,8 @@ class Twins:
 
     def _pair_inputs(self) -> list[FileTensor]:
         """Pairs by name, or else by shape, with those of one shape in the order of their names."""
-        program, file = self.program, self.file
-        names = [end.name for end in (*program.inputs, *program.states)]
-        if named := self._by_name(names, file.inputs, "inputs"):
+        file = self.file
+        if named := self._by_name(self.input_names, file.inputs, "inputs"):
             return named
         left = sorted(file.inputs, key=lambda t: (len(file.names[t]), file.names[t]))
         paired = []

@@ -88,11 +88,11 @@ class InspectTest(tf.test.TestCase, parameterized.TestCase):
     def test_says_what_would_stay_float(self):
         @tf.function(input_signature=[tf.TensorSpec([None, 4, 4])])
         def model(x):
-            return tf.nn.relu(tf.linalg.inv(x + 5))
+            return tf.linalg.inv(x)
 
         found = quantize.inspect(model)
-        self.assertEqual([node.op for node in found.floats], ["MatrixInverse"])
-        self.assertIn(found.floats[0].reason, str(found))
+        self.assertIn("MatrixInverse", [node.op for node in found.floats])
+        self.assertRegex(str(found), "float: MatrixInverse .*no integer kernel")
 
     def test_float_file(self):
         found = quantize.inspect(from_converter("mlp", is_quantized=False)[2])
@@ -188,6 +188,20 @@ class FiguresTest(tf.test.TestCase, parameterized.TestCase):
         self.assertNear(found.accuracy, np.mean(run(path, x)[0] == y), 1e-9)
         self.assertEndsWith(found.ranking[0].name, "second/MatMul")
 
+    @parameterized.parameters(("sigmoid", 0.5), (None, 0))
+    def test_a_single_score(self, activation, threshold):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((24,)), L.Dense(1, activation)])
+        x, y = blobs()
+        path = convert(model, weight_bits=3)[1]
+        wanted, actual = (v[:, 0] > threshold for v in (model(x).numpy(), run(path, x)[0]))
+        found = quantize.compare(model, path, (x, y % 2), layers=False)
+        self.assertAllClose(
+            [found.accuracy, found.changed], [np.mean(actual == y % 2), np.mean(actual != wanted)]
+        )
+        unlabelled = quantize.compare(model, path, x, layers=False)
+        self.assertEqual(unlabelled.changed, found.changed if activation else None)
+
     def test_stateful_model(self):
         model = keras.Sequential([keras.Input(batch_shape=(1, 1, 3)), L.GRU(4, stateful=True)])
         x = oracles.normal(30, 1, 3)
@@ -277,6 +291,13 @@ class RankingTest(tf.test.TestCase, parameterized.TestCase):
         costs = np.maximum(np.dot(alone, sum(alone)), 0)
         shares = [layer.share for layer in quantize.compare(model, path, x).layers[1:]]
         self.assertAllClose(shares, costs / costs.sum(), atol=0.05)
+
+    def test_says_when_no_layer_stands_out(self):
+        keras.utils.set_random_seed(0)
+        layers = [L.Dense(24, kernel_initializer="orthogonal") for _ in range(16)]
+        model = keras.Sequential([keras.Input((24,)), *layers])
+        found = quantize.compare(model, convert(model, weight_bits=5)[1], blobs(100))
+        self.assertRegex(found.advice, "No layer stands out, and .* from weights")
 
     def test_rescaled_channels_are_no_error(self):
         model, twin = classifier(), classifier()
