@@ -85,3 +85,9 @@ def sqnr(reference, actual):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def steps_apart(file, actual, wanted):
+    """Returns the largest, over the outputs, of the mean distance in output steps."""
+    outputs = zip(actual, tf.nest.flatten(wanted), file.output_steps)
+    return max(np.abs(np.float32(a) - np.float32(b)).mean() / (step or 1) for a, b, step in outputs)

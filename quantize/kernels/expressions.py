@@ -21,6 +21,8 @@ ELEMENTWISE: dict[str, Callable[..., tf.Tensor]] = {
     "Asinh": tf.asinh,
     "Atan": tf.atan,
     "Atanh": tf.atanh,
+    "Bitcast": lambda x: tf.bitcast(x, tf.int32),  # Keras finds -0.0 this way.
+    "BitwiseAnd": tf.bitwise.bitwise_and,
     "Ceil": tf.math.ceil,
     "ClipByValue": tf.clip_by_value,
     "Cos": tf.cos,
@@ -40,6 +42,9 @@ ELEMENTWISE: dict[str, Callable[..., tf.Tensor]] = {
     "LessEqual": tf.less_equal,
     "Log": tf.math.log,
     "Log1p": tf.math.log1p,
+    "LogicalAnd": tf.logical_and,
+    "LogicalNot": tf.logical_not,
+    "LogicalOr": tf.logical_or,
     "Maximum": tf.maximum,
     "Minimum": tf.minimum,
     "Mul": tf.multiply,

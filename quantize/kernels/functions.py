@@ -56,7 +56,8 @@ def _cones(root: Node, region: Region) -> Iterator[Cone]:
     while len(nodes) < MAX_NODES:
         value = max(frontier, key=lambda v: region.position(v.node))
         node = value.node
-        if node.op not in _OPS or value.dtype not in (tf.float32, tf.bool):
+        types = (tf.int32,) if node.op.startswith("Bit") else (tf.float32, tf.bool)
+        if node.op not in _OPS or value.dtype not in types:
             return
         if nodes and not set(region.readers(value)) <= set(nodes):
             return
@@ -76,7 +77,7 @@ def _cone(x: Value, nodes: list[Node]) -> Cone:
         for value in node.inputs:
             if value in terms:
                 continue
-            if value.node.op in ("ZerosLike", "OnesLike"):
+            if value.node.op in ("ZerosLike", "OnesLike") and value.dtype == tf.float32:
                 terms[value] = literal(float(value.node.op == "OnesLike"))
             elif (number := _uniform(value)) is not None:
                 terms[value] = literal(number)

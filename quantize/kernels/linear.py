@@ -126,6 +126,12 @@ def _fully_connected(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor, **_: Any
     return tf.matmul(x, weights) + bias
 
 
+def _fully_connected_version(op: Any) -> int:
+    if op.is_packed:
+        return 13 if op.is_wide else 10
+    return 6 if len(op.inputs) == 2 else 5 * op.attrs["keep_num_dims"]
+
+
 row(
     "FULLY_CONNECTED",
     _fully_connected,
@@ -133,7 +139,7 @@ row(
     options="FullyConnected",
     weights=Weights((1, 0), {"litert": BOTH, "tflite-micro": ONLY_8}),
     fuses=True,
-    version=lambda op: (10, 13)[op.is_wide] if op.is_packed else 5 * op.attrs["keep_num_dims"],
+    version=_fully_connected_version,
     **RESCALE,
 )
 

@@ -85,6 +85,10 @@ class Kernel:
     def widths(self, target: str) -> tuple[int, ...]:
         return {"litert": self.litert, "tflite-micro": self.micro, "ethos-u": self.ethos}[target]
 
+    def least_ratio(self, bits: int) -> float:
+        """The tighter limits are XNNPACK's, and it runs no 16-bit op."""
+        return min(self.ratios[0], 2.0**-31) if bits == 16 else self.ratios[0]
+
     def greatest_ratio(self, bits: int) -> float:
         """A product of two 16-bit codes leaves MUL no room to scale up in 32 bits."""
         return 1.0 if self.name == "MUL" and bits == 16 else self.ratios[1]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from quantize.kernels.convolution import same_padding
@@ -34,6 +36,9 @@ def _merged(op: Operator, before: Operator | None) -> Operator:
     if _keeps_order(op):
         source = before.inputs[0] if before and before.code == "RESHAPE" else op.inputs[0]
         return reshape(source, op.outputs[0])
+    if op.code == "FULLY_CONNECTED" and not op.is_wide and not np.any(op.inputs[2].data):
+        # At 16 bits tflite-micro takes its accumulator's width from the bias, so that one stays.
+        return dataclasses.replace(op, inputs=op.inputs[:2])
     is_convolution = op.code in ("CONV_2D", "DEPTHWISE_CONV_2D") and op.attrs["padding"] == "VALID"
     # Ethos-U takes larger strides with VALID padding only.
     is_short = is_convolution and max(op.attrs["stride_h"], op.attrs["stride_w"]) <= 3

@@ -85,6 +85,8 @@ class _Sharing:
         inputs = [x for x in dict.fromkeys(step.tensors) if x.is_real]
         outputs = [y for y in step.outputs if y.is_real]
         fixed = kernel.fixed(step) if kernel.fixed else None
+        if kernel.combines == "sum" and outputs:
+            step = step.renamed({x: self._scaled_for_sum(x, step) for x in inputs})
         if not kernel.keeps_range or not inputs:
             for y in outputs:
                 self.start(y, step.bits, fixed, _BOUNDS.get(step.activation or "", _UNBOUNDED))
@@ -95,6 +97,19 @@ class _Sharing:
         else:
             step = self._share(step, inputs, outputs, fixed)
         self.steps.append(step)
+
+    def _scaled_for_sum(self, tensor: Tensor, step: Step) -> Tensor:
+        """A term far smaller than its sum will have its range widened, which must harm no other
+        reader, so it gets a copy."""
+        span, whole = (self._spans.get(t.name, 0.0) for t in (tensor, step.outputs[0]))
+        is_dwarfed = 0 < span < 4 * KERNELS[step.kernel].least_ratio(step.bits) * whole
+        return self._copy(tensor, step.bits, step.nodes) if is_dwarfed else tensor
+
+    def _copy(self, tensor: Tensor, bits: int, nodes: tuple[str, ...]) -> Tensor:
+        self.steps.append(requantize(tensor, f"to{len(self.steps)}", bits, nodes))
+        (copy,) = self.steps[-1].outputs
+        self.start(copy, bits, limits=self.groups.range(tensor).limits)
+        return copy
 
     def _share(self, step: Step, inputs: list[Tensor], outputs: list[Tensor], fixed: Any) -> Step:
         has_constants = bool(step.expressions) and not step.kernel.startswith("GATHER")
@@ -118,9 +133,7 @@ class _Sharing:
             span, whole = (self._spans.get(t.name, 0.0) for t in (tensor, hub))
             can_share = not (is_busy and 0 < 2 * span < whole)
         if not can_share and self.groups.root(tensor) != self.groups.root(hub):
-            self.steps.append(requantize(tensor, f"to{len(self.steps)}", shared.bits, nodes))
-            (tensor,) = self.steps[-1].outputs
-            self.start(tensor, shared.bits, limits=own.limits)
+            tensor = self._copy(tensor, shared.bits, nodes)
         self.groups.merge(tensor, hub)
         return tensor
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -220,6 +221,7 @@ case("min", lambda x: tf.reduce_min(x, -1), "REDUCE_MIN")
 case("product", lambda x: tf.reduce_prod(x * 0.2 + 1.0, 1), "MUL ...", (5, 4))
 case("cumsum", lambda x: tf.cumsum(x, -1, exclusive=True, reverse=True), "FULLY_CONNECTED")
 case("argmax", lambda x: tf.argmax(x, -1), "ARG_MAX", decibels=10)
+case("argmax_keras", lambda x: keras.ops.argmax(x, -1), "ARG_MAX", decibels=10)
 case("argmin", lambda x: tf.argmin(x, 1, tf.int32), "ARG_MIN", decibels=10)
 case("top_k", lambda x: tf.math.top_k(x, 2).values, "TOPK_V2")
 case("layer_norm", layer_norm, "RSQRT ...", (6, 16))

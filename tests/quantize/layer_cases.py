@@ -100,6 +100,10 @@ LAYERS = {
     "bidirectional": (SEQUENCE, lambda L, x: L.Bidirectional(L.GRU(4, return_sequences=True))(x)),
     "conv_lstm": (VOLUME, lambda L, x: L.ConvLSTM2D(2, 3, padding="same")(x)),
 }
+KERAS_3_ONLY = {
+    *("rms_norm", "attention_grouped"),
+    *("celu", "glu", "log_sigmoid", "squareplus", "soft_shrink"),
+}
 
 
 def build(keras, name):

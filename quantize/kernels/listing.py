@@ -1,0 +1,75 @@
+"""The docs' table of ops: `python -m quantize.kernels.listing > docs/ops.md`."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable
+
+from quantize.kernels import KERNELS, LOWERINGS, Kernel
+from quantize.kernels.expressions import ELEMENTWISE
+from quantize.settings import TARGETS
+
+_PAGE = """\
+# Supported ops
+
+This page is written by `python -m quantize.kernels.listing` from the kernel table.
+
+## TensorFlow ops
+
+These become integer kernels, alone or fused with their neighbours:
+
+{lowered}
+
+Arithmetic is recognised by what it computes, in any spelling: hard-swish, swish, GELU, ELU, leaky
+ReLU, PReLU, softmax, batch norm, dilated convolution and upsampling by repetition. Any other
+function of one tensor becomes a LOOKUP, a table of its 256 results. It may also contain:
+
+{looked_up}
+
+Ops that read only weights and shapes are computed at export, whatever they are. `prepare` lists
+everything else in one error; see [float islands](targets.md#float-islands).
+
+## Kernels
+
+The target columns give the activation widths that each has. A layer whose kernel lacks the wanted
+width runs at the other one. "Steps" is how far the interpreter's built-in kernel may be from the
+simulation, on the same integer inputs, before `export` refuses the file.
+
+| Kernel | Output range | {targets} | Packed 4-bit weights | Steps at 8, 16 bits |
+|---|---|---|---|---|---|---|
+{rows}
+
+IDENTITY and FAKE_QUANT write no operator. LOOKUP writes CAST, ADD and GATHER, and FROM_INTEGER
+writes QUANTIZE or CAST.
+"""
+
+
+def _names(ops: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(sorted(ops)) + ".", 100)
+
+
+def _row(kernel: Kernel) -> str:
+    widths = [", ".join(map(str, kernel.widths(target))) or "no" for target in TARGETS]
+    packed = kernel.weights.packed if kernel.weights else {}
+    cells = [
+        kernel.name,
+        kernel.rule.value,
+        *widths,
+        "; ".join(f"{t}: {', '.join(f'A{bits}' for bits in packed[t])}" for t in packed),
+        ", ".join(map(str, kernel.tolerance)),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def markdown() -> str:
+    integer = sorted(name for name in KERNELS if "FLOAT" not in name and name != "DEQUANTIZE")
+    return _PAGE.format(
+        lowered=_names(LOWERINGS),
+        looked_up=_names(ELEMENTWISE.keys() - LOWERINGS.keys()),
+        targets=" | ".join(TARGETS),
+        rows="\n".join(_row(KERNELS[name]) for name in integer),
+    )
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")

@@ -1,0 +1,123 @@
+"""Each kernel against float TensorFlow, the LiteRT interpreter, tflite-micro and Vela."""
+
+import functools
+
+import keras
+import tensorflow as tf
+import tf_keras
+from absl.testing import parameterized
+from ai_edge_litert.interpreter import OpResolverType
+
+import quantize
+from quantize.kernels import KERNELS
+from tests import devices
+from tests.oracles import File, sqnr, steps_apart
+from tests.quantize import layer_cases
+from tests.quantize.kernel_cases import CASES
+
+NAMED = [(name, name) for name in CASES]
+# What a small target cannot compose either. `prepare` must refuse these, and no others.
+LACKING = {
+    "tflite-micro": {"top_k", "any_and_all", "indices"},
+    "ethos-u": {
+        *("mish", "selu", "sine", "power", "local_response", "mask_from_input"),
+        *("argmin", "top_k", "select", "logic", "any_and_all", "one_hot", "indices"),
+        *("slice_backwards", "gather_table", "gather_nd", "space_to_batch"),
+        *("resize_nearest_odd", "resize_odd"),
+    },
+}
+
+
+def exported(name, **options):
+    case = CASES[name]
+    qmodel = quantize.prepare(case.function, case.samples(), effort="fast", **options)
+    return qmodel, File.export(qmodel)
+
+
+@functools.cache
+def default_file(name):
+    qmodel, file = exported(name)
+    return file, qmodel(CASES[name].samples())
+
+
+class KernelTest(tf.test.TestCase, parameterized.TestCase):
+    def assertCloseToFloat(self, name, file):
+        case = CASES[name]
+        wanted = case.function(*map(tf.constant, case.samples()))
+        self.assertNotIn("FLOAT32", file.types)
+        self.assertGreater(sqnr(wanted, file(*case.samples())), case.decibels)
+
+    @parameterized.named_parameters(NAMED)
+    def test_8_bits(self, name):
+        file, simulated = default_file(name)
+        ops, wanted = [op for op in file.ops if op != "RESHAPE"], CASES[name].ops.split()
+        if "..." in wanted:
+            self.assertContainsSubset(wanted[:-1], ops)
+        else:
+            self.assertCountEqual(ops, wanted)
+        self.assertCloseToFloat(name, file)
+        self.assertLess(steps_apart(file, file(*CASES[name].samples()), simulated), 0.5)
+
+    @parameterized.named_parameters(NAMED)
+    def test_16_bits(self, name):
+        self.assertCloseToFloat(name, exported(name, activation_bits=16)[1])
+
+    @parameterized.product(name=list(CASES), bits=[8, 16])
+    def test_tflite_micro(self, name, bits):
+        options = {"target": "tflite-micro", "activation_bits": bits}
+        if name in LACKING["tflite-micro"]:
+            with self.assertRaisesRegex(quantize.UnsupportedError, "tflite-micro"):
+                exported(name, **options)
+            return
+        file, samples = exported(name, **options)[1], CASES[name].samples()
+        self.assertCloseToFloat(name, file)
+        wanted = file(*samples, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+        actual = devices.run_on_micro(file, *samples)
+        if "RSQRT" in file.ops:  # It computes the root that LiteRT interpolates.
+            self.assertGreater(sqnr(wanted, actual), 40)
+        else:
+            self.assertLess(steps_apart(file, actual, wanted), 0.25)
+
+    @parameterized.named_parameters(NAMED)
+    def test_ethos_u(self, name):
+        if name in LACKING["ethos-u"]:
+            with self.assertRaisesRegex(quantize.UnsupportedError, "ethos-u"):
+                exported(name, target="ethos-u")
+            return
+        file = exported(name, target="ethos-u")[1]
+        self.assertCloseToFloat(name, file)
+        self.assertEmpty(devices.ops_left_on_cpu(file))
+
+    def test_every_row_has_a_case(self):
+        written = {op for name in CASES for op in default_file(name)[0].ops}
+        # These write other operators, or none, and the float ones are tested with the islands.
+        unwritten = {"IDENTITY", "FAKE_QUANT", "LOOKUP", "FROM_INTEGER", "SQUEEZE", "EXPAND_DIMS"}
+        floating = {name for name in KERNELS if "FLOAT" in name} | {"DEQUANTIZE", "SHAPE"}
+        self.assertEmpty(KERNELS.keys() - written - unwritten - floating)
+
+    @parameterized.product(
+        name=["conv", "conv_grouped", "depthwise", "transposed", "dense", "dense_3d"],
+        bits=[8, 16],
+        per_channel=[True, False],
+        target=["litert", "tflite-micro"],
+    )
+    def test_4_bit_weights(self, name, bits, per_channel, target):
+        options = {"activation_bits": bits, "per_channel": per_channel, "target": target}
+        qmodel, file = exported(name, rules=[quantize.Rule(".", weight_bits=4)], **options)
+        samples = CASES[name].samples()
+        actual = file(*samples) if target == "litert" else devices.run_on_micro(file, *samples)
+        self.assertLess(steps_apart(file, actual, qmodel(samples)), 0.5)
+        if bits == 8 and name != "transposed":
+            self.assertIn("INT4", file.types)
+
+
+class LayerTest(tf.test.TestCase, parameterized.TestCase):
+    @parameterized.product(name=list(layer_cases.LAYERS), version=[2, 3])
+    def test_layer(self, name, version):
+        if version == 2 and name in layer_cases.KERAS_3_ONLY:
+            self.skipTest("Keras 2 lacks this layer")
+        model, inputs = layer_cases.build({2: tf_keras, 3: keras}[version], name)
+        file = File.export(quantize.prepare(model, inputs, effort="fast"))
+        self.assertNoCommonElements(["FLOAT32"], file.types)
+        self.assertNoCommonElements(["WHILE", "SHAPE"], file.ops)
+        self.assertGreater(sqnr(model.predict_on_batch(inputs[0]), file(*inputs)), 22)
