@@ -34,9 +34,19 @@ _TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() i
 # The custom operators that LiteRT's interpreter comes with.
 _CUSTOM = frozenset({"AudioSpectrogram", "Mfcc", "TFLite_Detection_PostProcess"})
 # The builtin operators of tflite-micro, which also runs what an Ethos-U leaves to the CPU.
-_MICRO = frozenset(
-    ["ABS", "ADD", "ADD_N", "ARG_MAX", "ARG_MIN", "AVERAGE_POOL_2D", "BATCH_MATMUL", "BATCH_TO_SPACE_ND", "BROADCAST_ARGS", "BROADCAST_TO", "CAST", "CEIL", "CONCATENATION", "CONV_2D", "COS", "CUMSUM", "DEPTHWISE_CONV_2D", "DEPTH_TO_SPACE", "DEQUANTIZE", "DIV", "ELU", "EMBEDDING_LOOKUP", "EQUAL", "EXP", "EXPAND_DIMS", "FILL", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "FULLY_CONNECTED", "GATHER", "GATHER_ND", "GREATER", "GREATER_EQUAL", "HARD_SWISH", "IF", "L2_NORMALIZATION", "L2_POOL_2D", "LEAKY_RELU", "LESS", "LESS_EQUAL", "LOG", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGISTIC", "LOG_SOFTMAX", "MAXIMUM", "MAX_POOL_2D", "MEAN", "MINIMUM", "MIRROR_PAD", "MUL", "NEG", "NOT_EQUAL", "PACK", "PAD", "PADV2", "PRELU", "QUANTIZE", "REDUCE_ALL", "REDUCE_MAX", "REDUCE_MIN", "RELU", "RELU6", "RESHAPE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "REVERSE_V2", "ROUND", "RSQRT", "SELECT_V2", "SHAPE", "SIN", "SLICE", "SOFTMAX", "SPACE_TO_BATCH_ND", "SPACE_TO_DEPTH", "SPLIT", "SPLIT_V", "SQRT", "SQUARE", "SQUARED_DIFFERENCE", "SQUEEZE", "STRIDED_SLICE", "SUB", "SUM", "TANH", "TRANSPOSE", "TRANSPOSE_CONV", "UNPACK", "WHILE", "ZEROS_LIKE"]
-)
+_MICRO_NAMES = """
+    ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_ARGS
+    BROADCAST_TO CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE
+    DEQUANTIZE DIV ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD
+    FULLY_CONNECTED GATHER GATHER_ND GREATER GREATER_EQUAL HARD_SWISH IF L2_NORMALIZATION
+    L2_POOL_2D LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC
+    LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2
+    PRELU QUANTIZE REDUCE_ALL REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR
+    RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SHAPE SIN SLICE SOFTMAX
+    SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE
+    STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK WHILE ZEROS_LIKE
+"""
+_MICRO = frozenset(_MICRO_NAMES.split())
 _REMEDY = "Change that part of the model, or cut it off with `inputs` and `outputs`."
 
 
@@ -51,7 +61,7 @@ def splice(graph: FileGraph, target: str) -> None:
 def refuse_unconvertible(
     program: Program, cover: Cover, settings: Settings, samples: Samples
 ) -> None:
-    """Converts and runs each island, so that what `export` would refuse is known before training."""
+    """Converts and runs each island, to find out before training what `export` would refuse."""
     waiting = [step for step in cover.steps if step.kernel == "FLOAT"]
     if not waiting:
         return
@@ -139,7 +149,7 @@ def _trim_suppression(graph: Graph) -> None:
         node.set_attr("pad_to_max_output_size", True)
         *dtypes, _ = signatures.output_types(node)
         count = graph.add("Pack", f"{node.name}/count", [node.output(len(dtypes))], N=1, T=tf.int32)
-        bounds = [graph.add_constant(f"{node.name}/start", np.int32([0])), count.output()]
+        bounds = [graph.add_constant(f"{node.name}/start", np.zeros(1, np.int32)), count.output()]
         for index, dtype in enumerate(dtypes):
             padded, types = node.output(index), {"T": dtype, "Index": tf.int32}
             valid = graph.add("Slice", f"{node.name}/valid", [padded, *bounds], **types)
@@ -162,7 +172,7 @@ def _convert(step: Step, operands: Sequence[FileTensor]) -> bytes:
             function = tf.compat.v1.wrap_function(compute, specs)
         converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
         converter.allow_custom_ops = True
-        # A recurrent layer's lists need a batch size. The check catches a file where it is not one.
+        # A recurrent layer's lists need a batch size. The check notices if it is not one.
         converter._experimental_default_to_single_batch_in_tensor_list_ops = True
         try:
             return bytes(converter.convert())

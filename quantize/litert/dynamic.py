@@ -131,7 +131,7 @@ class _Merger:
                 made if first.dtype == "int32" else self._emit("CAST", [made], first.shape, "int64")
             )
         part = arrays[0][tuple(slice(1 if i in axes else None) for i in range(len(sizes)))]
-        if all((x.data == part).all() and np.array_equal(x.scale, first.scale) for x in twins):
+        if all(np.all(x.data == part) and np.array_equal(x.scale, first.scale) for x in twins):
             made = first.like(f"{first.name}/repeated", data=None, open_axes=axes)
             inputs = [
                 first.like(first.name, shape=part.shape, data=part),

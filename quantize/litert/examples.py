@@ -93,8 +93,8 @@ def candidates(qmodel: QuantizedModel, shapes: Sequence[Sizes]) -> Iterator[list
     def choices(tensor: Tensor, shape: Sizes) -> list[np.ndarray]:
         dtype = tf.as_dtype(tensor.dtype)
         if dtype.is_floating:
-            ends = bounds[plan.range_numbers[tensor.name]] if tensor.is_real else (0, 1)
-            return [random.uniform(*ends, shape).astype(dtype.as_numpy_dtype)]
+            low, high = bounds[plan.range_numbers[tensor.name]] if tensor.is_real else (0, 1)
+            return [random.uniform(low, high, shape).astype(dtype.as_numpy_dtype)]
         if dtype == tf.string:
             return [np.full(shape, b"0", object)]
         spans = [(0, 256 if dtype == tf.uint8 else 2), (0, 1), (1, 2)]

@@ -140,7 +140,7 @@ def loose(
         limits = [found[value] for value in node.inputs if value in found]
         if _SIZED_BY_DATA.fullmatch(node.op):
             limits.append(0)
-        elif node.op in signatures.CONTROL_FLOW or attributes.function_attrs(node.op) or _reads_sizes(node, is_static):
+        elif _may_follow_data(node, is_static):
             limits.append(allowed)
         for value in results(node) if limits else ():
             limit = 0 if value in growing else min(limits)
@@ -149,7 +149,9 @@ def loose(
     return found.keys() - set(inputs)
 
 
-def _reads_sizes(node: Node, is_static: Callable[[Value], bool]) -> bool:
+def _may_follow_data(node: Node, is_static: Callable[[Value], bool]) -> bool:
+    if node.op in signatures.CONTROL_FLOW or attributes.function_attrs(node.op):
+        return True
     if not _SIZED_BY_OPERAND.fullmatch(node.op):
         return False
     sizes = node.inputs if node.op in ("Range", "Fill") or "Tensor" in node.op else node.inputs[1:]

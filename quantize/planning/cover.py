@@ -112,13 +112,13 @@ def float_lines(floats: Iterable[FloatNode]) -> list[str]:
     """Describes what stays float, with a line for each reason."""
     kinds = collections.defaultdict(list)
     for node in floats:
-        kinds[node.op if not (node.is_requested or node.is_drawn_in) else "", node.reason].append(
-            node
-        )
-    return [
-        f"{listed([*dict.fromkeys(n.op for n in nodes)])} at {listed([n.name for n in nodes])}: {why}"
-        for (_, why), nodes in kinds.items()
-    ]
+        is_cause = not (node.is_requested or node.is_drawn_in)
+        kinds[node.reason, is_cause and node.op].append(node)
+    lines = []
+    for (reason, _), nodes in kinds.items():
+        ops = list(dict.fromkeys(node.op for node in nodes))
+        lines.append(f"{listed(ops)} at {listed([node.name for node in nodes])}: {reason}")
+    return lines
 
 
 def listed(names: Sequence[str]) -> str:

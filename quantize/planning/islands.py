@@ -16,9 +16,11 @@ from quantize.planning.region import Region
 
 _SPECTRA = frozenset({"ComplexAbs", "Real", "Imag", "AudioSpectrogram"})
 # What lies between a spectrum and its logarithm: powers, a filter bank, an offset and reshapes.
-_FILTERING = frozenset(
-    ["Abs", "Add", "AddV2", "BatchMatMulV2", "ConcatV2", "Einsum", "ExpandDims", "MatMul", "Maximum", "Minimum", "Mul", "Pad", "Pow", "RealDiv", "Reshape", "Sqrt", "Square", "Squeeze", "StridedSlice", "Transpose"]
-)
+_FILTERING_NAMES = """
+    Abs Add AddV2 BatchMatMulV2 ConcatV2 Einsum ExpandDims MatMul Maximum Minimum Mul Pad Pow
+    RealDiv Reshape Sqrt Square Squeeze StridedSlice Transpose
+"""
+_FILTERING = frozenset(_FILTERING_NAMES.split())
 
 
 def edge_tensor(value: Value) -> Tensor:

@@ -206,9 +206,9 @@ class CheckTest(tf.test.TestCase, parameterized.TestCase):
             weights.data = np.roll(weights.data, 4)
             return encode(graph)
 
-        with mock.patch.object(flatbuffer, "encode", corrupt):
-            with self.assertRaisesRegex(quantize.ExportError, message):
-                quantize.export(qmodel, self.path)
+        self.enter_context(mock.patch.object(flatbuffer, "encode", corrupt))
+        with self.assertRaisesRegex(quantize.ExportError, message):
+            quantize.export(qmodel, self.path)
         self.assert_untouched()
 
     def test_needs_no_examples(self):
@@ -252,9 +252,9 @@ class CheckTest(tf.test.TestCase, parameterized.TestCase):
                 quantize.export(None, path)
         with self.assertRaisesRegex(quantize.ExportError, "own path"):
             quantize.export(None, self.path, c_array=self.path)
-        with mock.patch.object(os, "access", return_value=False):  # Root may write anywhere.
-            with self.assertRaisesRegex(quantize.ExportError, "read-only"):
-                quantize.export(None, self.path)
+        denied = mock.patch.object(os, "access", return_value=False)  # Root may write anywhere.
+        with denied, self.assertRaisesRegex(quantize.ExportError, "read-only"):
+            quantize.export(None, self.path)
         self.assert_untouched()
 
 
