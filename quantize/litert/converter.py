@@ -180,8 +180,8 @@ def _convert(step: Step, operands: Sequence[FileTensor]) -> bytes:
             ops = re.findall(r"'tf\.(\w+)'", str(error))
             causes = re.findall(r"error: (?:loc\(.*\): )?(.*)", str(error)) or [first_line(error)]
             raise UnsupportedError(
-                f"TensorFlow's converter has no LiteRT form for {_located(step, ops or ['the ops'])}"
-                f": {causes[0][:300].rstrip('.')}. {_REMEDY}"
+                "TensorFlow's converter has no LiteRT form for "
+                f"{_located(step, ops or ['the ops'])}: {causes[0][:300].rstrip('.')}. {_REMEDY}"
             ) from None
 
 
