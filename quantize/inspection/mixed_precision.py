@@ -34,6 +34,7 @@ class _Upgrade:
 
     layers: tuple[str, ...]
     bytes: int = 0
+    share: float = 0.0  # Of the error.
 
 
 class _Trial:
@@ -70,11 +71,11 @@ class _Trial:
             count = math.prod(values[weights].shape) if weights in values else 1
             sizes[tuple(dict.fromkeys(layers))] += math.ceil(count * (_WIDE - _NARROW) / 8)
 
-        def worth(upgrade: _Upgrade) -> float:
-            share = sum(shares[layer] for layer in upgrade.layers)
-            return (share + _LEAST_SHARE / len(sizes)) / upgrade.bytes
-
-        return sorted((_Upgrade(*item) for item in sizes.items()), key=worth, reverse=True)
+        upgrades = [
+            _Upgrade(names, size, sum(map(shares.__getitem__, names)) + _LEAST_SHARE / len(sizes))
+            for names, size in sizes.items()
+        ]
+        return sorted(upgrades, key=lambda upgrade: -upgrade.share / upgrade.bytes)
 
     def activation_upgrades(self) -> list[_Upgrade]:
         """Returns each layer with its readers, with the costliest first."""
@@ -88,6 +89,15 @@ def _rules(upgrades: Sequence[_Upgrade], others: int, **fields: Any) -> tuple[Ru
     names = sorted({layer for upgrade in upgrades for layer in upgrade.layers})
     rest = Rule(_EVERY_LAYER, weight_bits=others)
     return (rule_for(names, weight_bits=_WIDE, **fields), rest) if names else (rest,)
+
+
+def _fitting(upgrades: Sequence[_Upgrade], room: int) -> list[_Upgrade]:
+    chosen = []
+    for upgrade in upgrades:
+        if upgrade.bytes <= room:
+            chosen.append(upgrade)
+            room -= upgrade.bytes
+    return chosen
 
 
 class _Search:
@@ -107,18 +117,17 @@ class _Search:
         """Spends a budget that the narrowest file meets."""
         room = max_bytes - self.narrowest.bytes
         while True:
-            chosen, spent = [], 0
-            for upgrade in self._upgrades:
-                if spent + upgrade.bytes <= room:
-                    chosen.append(upgrade)
-                    spent += upgrade.bytes
+            # By worth alone, small layers could crowd out a large one that matters more.
+            by_share = sorted(self._upgrades, key=lambda upgrade: -upgrade.share)
+            choices = _fitting(self._upgrades, room), _fitting(by_share, room)
+            chosen = max(choices, key=lambda choice: sum(upgrade.share for upgrade in choice))
             if not chosen:
                 return self.narrowest
             is_all = len(chosen) == len(self._upgrades)
             trial = self._widest if is_all else self._make(_rules(chosen, _NARROW))
             if trial.bytes <= max_bytes:
                 return trial
-            room = spent - (trial.bytes - max_bytes)
+            room = sum(upgrade.bytes for upgrade in chosen) - (trial.bytes - max_bytes)
 
     def smallest(self, meets: Callable[[_Trial], bool]) -> _Trial:
         """Returns the file with the fewest upgrades that meets a goal, or else the widest one."""

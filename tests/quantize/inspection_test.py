@@ -239,7 +239,8 @@ class RankingTest(tf.test.TestCase, parameterized.TestCase):
         self.assertGreater(worst.share, 0.6)
         self.assertGreater(found.changed, 0.04)
         path = convert(model, rules=[found.rule, *rules], **options)[1]
-        unharmed, _, plain = converted()
+        unharmed = converted()[0]
+        plain = convert(unharmed, **options)[1]
         mended, usual = (
             oracles.sqnr(source(test[0]), run(file, test[0]))
             for source, file in ((model, path), (unharmed, plain))

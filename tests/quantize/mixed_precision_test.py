@@ -57,7 +57,8 @@ class ChooseWidthsTest(tf.test.TestCase, parameterized.TestCase):
         first, second = model.get_layer("first"), model.get_layer("second")
         first.bias.assign(np.r_[-100, first.bias[1:]])
         second.kernel.assign(np.r_[np.full((1, 64), 3), second.kernel[1:]])
-        path = choose(model, max_bytes=self.least + 48 * 64 // 2 + 100)
+        least = os.path.getsize(convert(model, weight_bits=4)[1])
+        path = choose(model, max_bytes=least + 48 * 64 // 2 + 100)
         self.assertEqual(widths(path), ["W4A8", "W8A8", "W4A8", "W4A8"])
 
     def test_changed_share_on_other_samples(self):
