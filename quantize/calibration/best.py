@@ -12,17 +12,15 @@ from quantize import progress
 from quantize.calibration import clipping, limits, observation, search
 from quantize.calibration.channels import read_in_training
 from quantize.calibration.equalization import equalize
-from quantize.calibration.judging import Judge
+from quantize.calibration.judging import Judge, Results
 from quantize.calibration.lockstep import Feed, Lockstep, effort_per_sample, feeds_of, subset
 from quantize.calibration.logits import centre_logits
 from quantize.calibration.refitting import Refitter
 from quantize.calibration.summaries import Summaries
 from quantize.calibration.tuning import Calibration, Tuning
 from quantize.data import Samples
-from quantize.kernels.expressions import Evaluator
 from quantize.planning.plan import Plan
-from quantize.program import Program
-from quantize.simulation.runner import Runner, batches
+from quantize.simulation.runner import Runner
 
 # Estimated seconds of float passes that each stage may take, which sets how many samples it uses.
 SEARCH_SECONDS = 4.0
@@ -32,15 +30,14 @@ MIN_SEARCH_SAMPLES = 64
 MIN_FIT_SAMPLES = 10
 HELD_VALUES = 2**26  # Of one tensor, over all the samples that are fitted.
 HELD_OUT = 0.2
-# Plain ranges have seen the held-out samples, which flatters them by up to this factor.
-SETBACK = 2.0
 
 
 def improve(
     source: Runner, start: Calibration, samples: Samples, summaries: Summaries
 ) -> Calibration:
     """Returns a better calibration than `start`, whose ranges are the extremes, or else `start`."""
-    tuning = Tuning(start.tuning.values)
+    # What the graph derives from weights alone need not be derived again by each runner.
+    tuning = Tuning({**(source._parameters or {}), **start.tuning.values})
     program, plan, bounds = source.program, start.plan, start.bounds
     evaluate = observation.evaluator(source, samples)
     seconds = effort_per_sample(program, plan, summaries, evaluate)
@@ -81,11 +78,12 @@ def improve(
     del exact, teacher, student
 
     if judge.tensors:
-        plain = _results(program, start, held, judge)
-        if judge.losses(wanted, given).mean() > SETBACK * judge.losses(wanted, plain).mean():
+        plain = _results(Runner(program, start.plan, tuning.values, start.bounds), held, judge)
+        # Plain ranges fit the held-out samples snugly, which flatters them, most where few are.
+        allowance = 2 + 128 / len(samples)
+        if judge.losses(wanted, given).mean() > allowance * judge.losses(wanted, plain).mean():
             return start
-    evaluate = observation.evaluator(Runner(program, plan, tuning.values), samples)
-    return Calibration(plan, limits.within_limits(plan, bounds, evaluate, limits.MARGIN), tuning)
+    return Calibration(plan, bounds, tuning)
 
 
 def _input_bounds(
@@ -135,9 +133,8 @@ def _fit_count(plan: Plan, summaries: Summaries, seconds: float, available: int)
     return int(min(available, by_time, HELD_VALUES / largest))
 
 
-def _results(program: Program, calibration: Calibration, feeds: list[Feed], judge: Judge) -> Any:
-    runner = Runner(program, calibration.plan, calibration.tuning.values, calibration.bounds)
+def _results(runner: Runner, feeds: list[Feed], judge: Judge) -> Results:
     lockstep = Lockstep(runner, feeds, judge.tensors)
-    for step in calibration.plan.steps:
+    for step in runner.cover.steps:
         lockstep.run(step)
     return judge.results(lockstep)

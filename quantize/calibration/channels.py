@@ -17,8 +17,20 @@ from quantize.program import Program
 RESHAPES = frozenset({"IDENTITY", "QUANTIZE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 # These commute with a positive scale for each channel. RELU6 does while nothing more reaches 6.
 _CHANNELWISE = frozenset(
-    "RELU RELU6 LEAKY_RELU PRELU ABS MAX_POOL_2D AVERAGE_POOL_2D RESIZE_BILINEAR "
-    "RESIZE_NEAREST_NEIGHBOR PAD MIRROR_PAD SLICE".split()
+    [
+        "RELU",
+        "RELU6",
+        "LEAKY_RELU",
+        "PRELU",
+        "ABS",
+        "MAX_POOL_2D",
+        "AVERAGE_POOL_2D",
+        "RESIZE_BILINEAR",
+        "RESIZE_NEAREST_NEIGHBOR",
+        "PAD",
+        "MIRROR_PAD",
+        "SLICE",
+    ]
 )
 _REDUCTIONS = frozenset({"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"})
 _ACTIVATIONS = (None, "RELU", "RELU6")

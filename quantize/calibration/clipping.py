@@ -16,18 +16,21 @@ from quantize.kernels.table import compute
 from quantize.planning.plan import Plan
 
 # Kernels that flatten out, so that clipping their input there costs nothing.
-_SATURATING = frozenset("LOGISTIC TANH HARD_SWISH GELU ELU RELU_N1_TO_1 RELU_0_TO_1".split())
+_SATURATING = frozenset(
+    ["LOGISTIC", "TANH", "HARD_SWISH", "GELU", "ELU", "RELU_N1_TO_1", "RELU_0_TO_1"]
+)
 # Kernels for which one clipped value is an error like any other. Not so for a maximum or a root.
 _TOLERANT = _SATURATING | frozenset(
-    "ADD SUB MUL MEAN SUM BATCH_MATMUL LEAKY_RELU PRELU ABS QUANTIZE".split()
+    ["ADD", "SUB", "MUL", "MEAN", "SUM", "BATCH_MATMUL", "LEAKY_RELU", "PRELU", "ABS", "QUANTIZE"]
 )
 SHARES = np.geomspace(1 / 16, 1, 65)
-HEADROOMS = np.linspace(1, 1.5, 11)[1:]
+HEADROOMS = np.geomspace(1, 2, 17)[1:]
 WIDE_HEADROOM = 1.5  # At 16 bits rounding costs next to nothing, and clipping is what is left.
 TAIL = 8  # The number of largest values from which the next one is foreseen.
-# Clipping errs to one side, so it adds up over a window where rounding cancels out.
-CLIPPING_WEIGHT = 2.0
-BINS = 1024
+# Clipping falls on a few samples, and changes fewer predictions than its square suggests.
+CLIPPING_WEIGHT = 0.6
+RECORDS = ((0.3, 0.5), (1.2, 0.35), (3.0, 0.15))  # An exponential distribution, in three points.
+BINS = 512
 
 Reading = tuple[Tensor, Step | None]  # None stands for the user, who reads an output.
 
@@ -111,24 +114,32 @@ def _clipping_errors(
     extreme = float(max(map(np.max, peaks)))
     if extreme <= 1e-20:
         return np.zeros(1), np.zeros(1)
-    counts, largest = np.zeros(BINS + 1), []
+    counts = np.zeros(2 * BINS + 1)
     for summary, channel_peaks in zip(seen, peaks):
-        values = sign * summary.rows.ravel()
-        values = values[values > extreme * SHARES[0]]
+        values = sign * summary.rows
+        kept = len(values) / summary.total_rows
         # Each channel's peak is known to have occurred, though the chosen rows may miss it.
-        skipped = 1 - len(summary.rows) / summary.total_rows
-        for part, weight in ((values, 1 / (1 - skipped)), (channel_peaks, skipped)):
-            bins = np.rint(part * (BINS / extreme)).astype(np.intp)
-            counts += weight * np.bincount(bins, minlength=BINS + 1)
-        largest.append(np.partition(values, -min(TAIL, len(values)))[-TAIL:] if len(values) else [])
-    points = np.linspace(0, extreme, BINS + 1)
-    # Tails fall off about exponentially, and a quarter of a value stands for the next record.
-    top = np.sort(np.concatenate([*largest, [0.0]]))[-TAIL:]
-    beyond = extreme + np.mean(top[1:] - top[0] if len(top) > 1 else 0) * np.array([0.3, 1, 2.5])
-    points, counts = np.append(points, beyond), np.append(counts, [0.12, 0.09, 0.04])
+        parts = [(values[values > extreme * SHARES[0]], 1 / kept), (channel_peaks, 1 - kept)]
+        # As many samples again would break each channel's record about once.
+        excess = _mean_excess(values.clip(0), summary.samples)
+        parts += [(channel_peaks + excess * size, weight) for size, weight in RECORDS]
+        for part, weight in parts:
+            bins = np.rint(part / extreme * BINS).clip(0, 2 * BINS).astype(np.intp)
+            counts += weight * np.bincount(bins, minlength=len(counts))
+    points = np.linspace(0, 2 * extreme, len(counts))
     points, counts, ends = points[counts > 0], counts[counts > 0], shares * extreme
     changes = effect(sign * points) - effect(sign * ends)[:, None]
     return sign * ends, np.sum((points > ends[:, None]) * changes**2.0 * counts, 1)
+
+
+def _mean_excess(rows: np.ndarray, samples: int) -> np.ndarray:
+    """Returns the scale of each channel's tail, which is taken to fall off exponentially."""
+    count = min(max(TAIL, len(rows) // samples), (len(rows) + 1) // 2)
+    if count == len(rows):
+        return rows[0]
+    top = np.partition(rows.T, -count - 1)[:, -count - 1 :]
+    excess = top[:, 1:] - top[:, :1]
+    return excess.sum(1) / np.maximum(np.count_nonzero(top[:, 1:], 1), 1)
 
 
 def lattice_bounds(x: np.ndarray) -> tuple[float, float] | None:

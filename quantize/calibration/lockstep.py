@@ -23,7 +23,7 @@ Feed = tuple[Batch, Sequence[Any]]  # A batch, and the state that the model has 
 
 
 def feeds_of(runner: Runner, *parts: Samples) -> list[list[Feed]]:
-    """Returns each part's batches. A float `runner` supplies the states, so they can be replayed."""
+    """Returns each part's batches, with the states that a float `runner` reaches on them."""
     runner.state = [state.initial for state in runner.program.states]
     feeds: list[list[Feed]] = [[] for _ in parts]
     for found, part in zip(feeds, parts):

@@ -1,4 +1,4 @@
-"""Goes through the layers in order, fitting each to give the float result from its integer input."""
+"""Fits each layer in turn to give the float model's result from the integer model's input."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Refitter:
     def __init__(
         self, plan: Plan, exact: Lockstep, simulated: Lockstep, fitted: int, kept: Set[str]
     ) -> None:
-        """`fitted` counts the batches to fit. Weights that read a `kept` variable stay as they are."""
+        """`fitted` counts the batches to fit. Weights made from a `kept` variable stay."""
         self._plan, self._exact, self._simulated, self._fitted = plan, exact, simulated, fitted
         self._random = np.random.default_rng(0)
         self._changes: dict[Step, _Change] = {}

@@ -81,7 +81,7 @@ def with_feedback(
     weights: np.ndarray, is_zero: np.ndarray, moments: Moments, bits: int, per_channel: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns codes and [groups, 1, outputs] scales. Pruned weights, in `is_zero`, stay zero."""
-    groups, inputs, outputs = weights.shape
+    groups, inputs, _ = weights.shape
     count = min(SEARCH_WORK // (weights.size * inputs), SEARCH_VALUES // weights.size)
     count = min(count, 24 if bits < 8 else 4)
     if count >= 4 or (bits == 8 and per_channel):

@@ -65,10 +65,10 @@ def _moved(bounds: np.ndarray, end: int, factor: float) -> np.ndarray:
 
 def _rounder(low: float, high: float) -> Callable[[tf.Tensor], tf.Tensor]:
     """Adds the same noise for each candidate in place of rounding, so that luck picks no winner."""
-    random = np.random.default_rng(0)
+    random, step = np.random.default_rng(0), np.float32((high - low) / 255)
 
     def disturb(x: tf.Tensor) -> tf.Tensor:
-        noise = (random.random(tuple(x.shape), np.float32) - 0.5) * (x.numpy() != 0)
-        return tf.clip_by_value(x + noise * np.float32((high - low) / 255), low, high)
+        noisy = x + (random.random(tuple(x.shape), np.float32) - 0.5) * step
+        return tf.clip_by_value(tf.where(tf.abs(x) < step / 2, 0.0, noisy), low, high)
 
     return disturb
