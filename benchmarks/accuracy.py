@@ -131,14 +131,16 @@ def main() -> None:
                 " against ".join(f"{r.size:,}" for r in shown),
             ]
             print("|", " | ".join(cells), "|", flush=True)
-            if peers and name in CLASSIFIERS:
-                one = 100 / len(case.x)  # A share of zero would make any mean zero.
-                losses.setdefault(scheme, []).append((max(ours.loss, one), max(shown[1].loss, one)))
+            # Where the peer changes nothing there is no ratio; the table shows who is worse.
+            if peers and name in CLASSIFIERS and shown[1].loss:
+                one = 100 / len(case.x)  # A share of zero would make the mean zero.
+                losses.setdefault(scheme, []).append((max(ours.loss, one), shown[1].loss))
     for scheme, pairs in losses.items():
         mine, theirs = np.exp(np.log(pairs).mean(0))
         print(
-            f"\n{scheme}, geometric mean over {len(pairs)} classifiers: {mine:.2f}% against "
-            f"{theirs:.2f}% for the best peer on each, a ratio of {mine / theirs:.2f}."
+            f"\n{scheme}, geometric mean over the {len(pairs)} classifiers that a peer converts "
+            f"and changes: {mine:.2f}% against {theirs:.2f}% for the best peer on each, "
+            f"a ratio of {mine / theirs:.2f}."
         )
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from quantize.calibration.judging import Judge, Results
 from quantize.calibration.lockstep import Feed, Lockstep
+from quantize.kernels import KERNELS
 from quantize.planning.plan import Plan
 from quantize.simulation.runner import Runner
 
@@ -35,7 +36,8 @@ def search_range(
                 lockstep.run(step)
             for tensor in step.outputs if step else plan.inputs:
                 if bounds is not None and plan.range_numbers.get(tensor.name) == number:
-                    lockstep.change(tensor, _rounder(*map(float, bounds)))
+                    is_new = step is None or not KERNELS[step.kernel].keeps_range
+                    lockstep.change(tensor, _rounder(*map(float, bounds), is_new))
         return judge.results(lockstep)
 
     exact = results(None)
@@ -63,8 +65,10 @@ def _moved(bounds: np.ndarray, end: int, factor: float) -> np.ndarray:
     return bounds * np.where(np.arange(2) == end, factor, 1)
 
 
-def _rounder(low: float, high: float) -> Callable[[tf.Tensor], tf.Tensor]:
+def _rounder(low: float, high: float, is_new: bool) -> Callable[[tf.Tensor], tf.Tensor]:
     """Adds the same noise for each candidate in place of rounding, so that luck picks no winner."""
+    if not is_new:
+        return lambda x: tf.clip_by_value(x, low, high)
     random, step = np.random.default_rng(0), np.float32((high - low) / 255)
 
     def disturb(x: tf.Tensor) -> tf.Tensor:
