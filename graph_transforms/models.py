@@ -83,15 +83,24 @@ def _refuse_writes(variables: Sequence[Node]) -> None:
                 )
 
 
+def find_saved_model(path: pathlib.Path) -> pathlib.Path | None:
+    """Returns the proto of the SavedModel that a folder or file stands for."""
+    names = _SAVED_MODEL_FILES
+    candidates = [path] if path.name in names else [path / name for name in names]
+    return next((file for file in candidates if file.is_file()), None)
+
+
+def read_serving_graph(file: pathlib.Path) -> Any:
+    """Returns the MetaGraphDef of a SavedModel that is meant for serving."""
+    metas = files.read_message(file, saved_model_pb2.SavedModel(), "meta_graphs").meta_graphs
+    return min(metas, key=lambda m: ("serve" not in (tags := m.meta_info_def.tags), len(tags)))
+
+
 def open_model(path: files.PathLike) -> Model:
     """Opens a graph file, a SavedModel's folder or proto, or a checkpoint by any of its names."""
     path = pathlib.Path(path).expanduser()
-    candidates = (
-        [path] if path.name in _SAVED_MODEL_FILES else [path / n for n in _SAVED_MODEL_FILES]
-    )
-    if file := next((file for file in candidates if file.is_file()), None):
-        metas = files.read_message(file, saved_model_pb2.SavedModel(), "meta_graphs").meta_graphs
-        meta = min(metas, key=lambda m: ("serve" not in (tags := m.meta_info_def.tags), len(tags)))
+    if file := find_saved_model(path):
+        meta = read_serving_graph(file)
         public = {k: v for k, v in sorted(meta.signature_def.items()) if not k.startswith("__")}
         return Model(meta.graph_def, file.parent / "variables" / "variables", public)
     if prefix := checkpoints.find(path):

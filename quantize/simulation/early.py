@@ -44,7 +44,7 @@ def round_in_place(
 
     for tensor in plan.inputs:
         take(tensor, True)
-    hidden = {}
+    hidden: dict[Tensor, tf.Tensor] = {}
     for step in plan.steps:
         rewriter.round_operands(step)
         if any("#" in y.name for y in step.outputs):

@@ -113,7 +113,7 @@ class Simulation:
     def _apply_early(
         self, graph: tf.Graph, read: Callable[[str], tf.Tensor], schedule: Schedule, new: Values
     ) -> Values:
-        """Rewires for the steps before the schedule's end. Returns the statistics and the bounds."""
+        """Rewires for the steps before the schedule's end. Returns new statistics and bounds."""
         extras, steps, bounds = self._program.training, read(STEPS), read(BOUNDS)
         is_live = None if schedule.freeze_bn_delay is None else steps < schedule.freeze_bn_delay
         consumers = InputToOps(graph)

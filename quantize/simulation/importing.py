@@ -29,7 +29,9 @@ def trace(function: Callable[..., Any], *specs: Any) -> Any:
         for i, spec in enumerate(tf.nest.flatten(specs))
     ]
     with tf.init_scope():
-        traceable = tf.function(function, autograph=False)
+        # With no state there is nothing to order, and ordering would wait on a TF1 loop's Merge.
+        unordered = {"_disable_acd": True}
+        traceable = tf.function(function, autograph=False, experimental_attributes=unordered)
         return traceable.get_concrete_function(*tf.nest.pack_sequence_as(specs, flat))
 
 

@@ -74,7 +74,7 @@ class QuantizedModel(DistributableModel):
         # tf.train.Checkpoint does not look into Keras's lists.
         for i, variable in enumerate([*self.parameters, *self.states]):
             self._track_trackable(variable, f"weight_{i}")
-        self._schedule: Schedule | None = None
+        self.schedule = None
         self._has_chosen_methods = False
         specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in self._by_tensor().items()}
         specs[BOUNDS] = tf.TensorSpec(bounds.shape)
@@ -114,6 +114,10 @@ class QuantizedModel(DistributableModel):
                 "This model's weights were tuned for fine-tuning. Give the schedule to `prepare`."
             )
         self._schedule = schedule
+        # XLA, which Keras turns on by itself for a GPU, may lack an op that has no integer kernel,
+        # and cannot differentiate the loop over pieces inside the schedule's branch.
+        is_nested = schedule is not None and self.program.batch_size is not None
+        self.supports_jit = not is_nested and all(node.is_requested for node in self.plan.floats)
         self.train_function = None
 
     def bounds(self) -> tf.Tensor:

@@ -123,12 +123,11 @@ def _inference(source: Source, request: Request) -> tuple[Draft, int | None]:
         with contextlib.suppress(GraphError):
             shapes = [(hidden, *shape[1:]) for shape in draft.input_shapes]
             draft, size = _inference_draft(source, request, shapes), hidden
-    if size and not draft.written:
-        loops = simplifying.count_loops(draft.graph)
+    # A branch or loop decides once for a whole batch, which a few probes may not show.
+    if size and not draft.written and not simplifying.has_control_flow(draft.graph):
         for freed in _with_any_batch(draft, size, source, request):
-            if simplifying.count_loops(freed.graph) <= loops and batches.agree(
-                draft, freed, size, sized
-            ):
+            is_flat = not simplifying.has_control_flow(freed.graph)
+            if is_flat and batches.agree(draft, freed, size, sized):
                 return freed, None
     return draft, size
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from graph_transforms.checkpoints import find as find_checkpoint
 from graph_transforms.files import read_graph
-from graph_transforms.graph import GraphDef
+from graph_transforms.models import find_saved_model
 from quantize.errors import ModelError
 from quantize.sources import checkpoints, keras_files, keras_layers, python_models, saved_models
 from quantize.sources.source import Request, Source
@@ -27,7 +28,7 @@ def read(model: Any, request: Request) -> Source:
     """Returns a Source whose graph is the caller's own to edit."""
     if isinstance(model, str | os.PathLike):
         return _read_path(pathlib.Path(model).expanduser(), request)
-    if isinstance(model, GraphDef):
+    if isinstance(model, tf.compat.v1.GraphDef):
         return Source(copy.deepcopy(model))
     if isinstance(model, tf.Graph):
         return Source(model.as_graph_def())
@@ -46,9 +47,9 @@ def read(model: Any, request: Request) -> Source:
 
 
 def _read_path(path: pathlib.Path, request: Request) -> Source:
-    if (file := saved_models.find(path)) is not None:
+    if (file := find_saved_model(path)) is not None:
         return saved_models.read(file, request)
-    if (prefix := checkpoints.find(path)) is not None:
+    if (prefix := find_checkpoint(path)) is not None:
         return checkpoints.read(prefix)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")

@@ -8,26 +8,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
+from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.saved_model import nested_structure_coder
 
 from graph_transforms import attributes
 from graph_transforms.attributes import AttrValue
+from graph_transforms.checkpoints import read_tensors
 from graph_transforms.errors import suggestion
-from graph_transforms.files import read_message
 from graph_transforms.graph import Graph, Value
+from graph_transforms.models import read_serving_graph
 from quantize.errors import ModelError
 from quantize.sources import checkpoints
 from quantize.sources.source import End, Request, Source
 
-_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
-
-
-def find(path: pathlib.Path) -> pathlib.Path | None:
-    """Returns the proto of the SavedModel that a folder or file stands for."""
-    files = [path] if path.name in _FILES else [path / name for name in _FILES]
-    return next((file for file in files if file.is_file()), None)
 
 
 def choose_signature(names: Sequence[str], wanted: str | None) -> str:
@@ -48,11 +42,10 @@ def choose_signature(names: Sequence[str], wanted: str | None) -> str:
 
 
 def read(file: pathlib.Path, request: Request) -> Source:
-    metas = read_message(file, saved_model_pb2.SavedModel(), "meta_graphs").meta_graphs
-    meta = min(metas, key=lambda m: ("serve" not in (tags := m.meta_info_def.tags), len(tags)))
-    keys = checkpoints.checkpoint_keys(meta)
+    meta = read_serving_graph(file)
+    keys = checkpoints.saver_keys(meta)
     prefix = file.parent / "variables" / "variables"
-    tensors = checkpoints.read_tensors(prefix, [*keys.values(), _OBJECT_GRAPH]) if keys else {}
+    tensors = read_tensors(prefix, [*keys.values(), _OBJECT_GRAPH]) if keys else {}
     nodes = _variable_nodes(tensors, keys)
     trainable = checkpoints.trainable_nodes(meta)
     trainable.update(nodes[i] for i in _trainable_objects(meta.object_graph_def) if i in nodes)

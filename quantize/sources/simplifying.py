@@ -49,9 +49,13 @@ def simplify(draft: Draft, source: Source, *, may_be_frozen: bool) -> None:
     closures.name_functions_by_content(graph)
 
 
+def has_control_flow(graph: Graph) -> bool:
+    return any(node.op in _CONTROL_FLOW for node in graph)
+
+
 def flatten(graph: Graph) -> bool:
     """Resolves the branches and loops that do not depend on the data. Says if there were any."""
-    if not any(node.op in _CONTROL_FLOW for node in graph):
+    if not has_control_flow(graph):
         return False
     control_flow.drop_dead_branches(graph)
     control_flow.unroll_loops(graph)

@@ -148,7 +148,9 @@ def _traced_constraint(constraint: Callable[[tf.Tensor], tf.Tensor], value: tf.T
         traced = _concrete_function(constrain, [tf.TensorSpec(value.shape, name="before")])
         if traced.captured_inputs:  # A pruning mask, say.
             traced = convert_to_constants.convert_variables_to_constants_v2(traced)
-    return traced.graph.as_graph_def()
+    graph_def = traced.graph.as_graph_def()
+    graph_def.ClearField("debug_info")
+    return graph_def
 
 
 def _lost_gradient(graph: Graph) -> str | None:

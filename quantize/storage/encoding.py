@@ -96,7 +96,7 @@ class _Encoder:
             return {"dict": list(map(self.encode, item.items()))}
         if isinstance(item, bytes):
             return {"bytes": _text(item)}
-        if isinstance(item, GraphDef):
+        if isinstance(item, tf.compat.v1.GraphDef):
             return {"graph": _text(item.SerializeToString(deterministic=True))}
         if isinstance(item, tf.DType):
             return {"dtype": item.name}

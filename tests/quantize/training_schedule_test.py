@@ -12,7 +12,7 @@ from tests.oracles import File, normal, sqnr
 L = keras.layers
 
 
-def network():
+def network(dropout=0.1):
     keras.utils.set_random_seed(0)
     return keras.Sequential(
         [
@@ -20,7 +20,7 @@ def network():
             L.Conv1D(8, 3, use_bias=False),
             L.BatchNormalization(momentum=0.2, name="norm"),
             L.ReLU(),
-            L.Dropout(0.1),
+            L.Dropout(dropout),
             L.Activation("gelu"),
             L.Flatten(),
             L.Dense(2),
@@ -106,3 +106,11 @@ class ScheduleTest(tf.test.TestCase):
                 quantize.Schedule(**options)
         with self.assertRaisesRegex(quantize.QuantizeError, "quantize.Schedule"):
             quantize.prepare(network(), normal(4, 6, 3), schedule=100)
+
+    def test_compiles_with_xla(self):
+        x, results = normal(16, 6, 3), []
+        for jit_compile in (False, True):
+            qmodel = quantize.prepare(network(dropout=0), x, schedule=quantize.Schedule(1, 2))
+            qmodel.compile(keras.optimizers.SGD(0.01), "mse", jit_compile=jit_compile)
+            results.append(qmodel.fit(x, x[:, 0, :2], epochs=4, shuffle=False, verbose=0).history)
+        self.assertAllClose(*results, rtol=0.01)

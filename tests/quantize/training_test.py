@@ -196,15 +196,22 @@ class TrainingTest(tf.test.TestCase, parameterized.TestCase):
             self.assertGreater(sqnr(model(batch), qmodel(batch)), 15)
         self.assertGreater(np.abs(gradients(qmodel, x)[0]).sum(), 0)
 
-    def test_masks_reach_the_loss_and_cost_no_trial_step(self):
-        layers = [L.Embedding(4, 4, mask_zero=True), L.GRU(5, return_sequences=True)]
+    def test_padded_steps_stay_out_of_the_loss(self):
+        layers = [L.Embedding(4, 4, mask_zero=True), L.Dense(2)]
         model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
         x = np.arange(24, dtype=np.int32).reshape(8, 3) % 4
-        y = np.where(x == 0, 100, 0)[..., None] + normal(8, 3, 5)
-        qmodel, loss = prepare(model, x), keras.losses.MeanSquaredError()
+        y = np.where(x == 0, 100, 0)[..., None] + normal(8, 3, 2)
+        qmodel, expected = prepare(model, x), keras.losses.MeanSquaredError()(y, model(x))
+        qmodel.compile(loss="mse")
+        self.assertLess(expected, 2)
+        self.assertAllClose(qmodel.evaluate(x, y, verbose=0), expected, rtol=0.01)
+
+    def test_masked_rnn_computes_no_step_for_its_shape_alone(self):
+        layers = [L.Embedding(4, 4, mask_zero=True), L.GRU(5)]
+        model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
+        x = np.arange(24, dtype=np.int32).reshape(8, 3) % 4
+        qmodel = prepare(model, x)
         self.assertGreater(sqnr(model(x), qmodel(x)), 25)
-        qmodel.compile(loss=loss)
-        self.assertAllClose(qmodel.evaluate(x, y, verbose=0), loss(y, model(x)), rtol=0.01)
         (function,) = qmodel._simulation._functions.values()
         outputs = [y.op.name for y in function.outputs]
         needed = tf.compat.v1.graph_util.extract_sub_graph(function.graph.as_graph_def(), outputs)
