@@ -146,7 +146,7 @@ def _upscaler(file: str, models: pathlib.Path, cache: pathlib.Path) -> Case:
     from sklearn.datasets import load_sample_images
 
     photos = [Image.fromarray(pixels) for pixels in load_sample_images().images]
-    photos.append(Image.open(cbook.get_sample_data("grace_hopper.jpg")))
+    photos.append(Image.open(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))))
     side = 2 * PATCH
     tiles = [
         photo.convert("L").crop((left, top, left + side, top + side))
@@ -155,7 +155,7 @@ def _upscaler(file: str, models: pathlib.Path, cache: pathlib.Path) -> Case:
         for left in range(0, photo.width - side + 1, side)
     ]
     halved = [tile.resize((PATCH, PATCH), Image.Resampling.BICUBIC) for tile in tiles]
-    x, y = (np.stack(images)[..., None].astype(np.float32) / 255 for images in (halved, tiles))
+    x, y = (np.array(images, np.float32)[..., None] / 255 for images in (halved, tiles))
     return _frozen(models / file, "IteratorGetNext", "NCHW_output", x[::2], x[1::2], y[1::2])
 
 

@@ -60,8 +60,9 @@ def run_ai_edge_quantizer(folder: pathlib.Path) -> None:
 
     content, name = _signed(folder / "float.tflite")
     data = {"serving_default": [{name: x[None]} for x in np.load(folder / "calibration.npy")]}
+    # Its GPTQ takes no convolutions, and depthwise layers stay at 8 bits.
     ops = qtyping.TFLOperationName
-    narrow = {"W8A8": [None], "W4A8": ["min_max_uniform_quantize", "OCTAV", "MSE", "GPTQ"]}
+    narrow = {"W8A8": [""], "W4A8": ["min_max_uniform_quantize", "OCTAV", "MSE"]}
     for scheme, algorithms in narrow.items():
         for algorithm in algorithms:
             try:
@@ -70,7 +71,7 @@ def run_ai_edge_quantizer(folder: pathlib.Path) -> None:
                 for op in [ops.CONV_2D, ops.FULLY_CONNECTED] if algorithm else []:
                     tool.add_static_config(".*", op, 8, 4, algorithm_key=algorithm)
                 result = tool.quantize(tool.calibrate(data))
-            except Exception as error:  # It refuses some algorithms and some models.
+            except Exception as error:  # It refuses some models.
                 print(f"{scheme} {algorithm}: {error!r}", file=sys.stderr)
                 continue
             variant = f"aeq_{algorithm.split('_')[0].lower()}" if algorithm else "aeq"

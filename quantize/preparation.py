@@ -84,7 +84,7 @@ def prepare(
 
 
 def cover_program(
-    program: Program, settings: Settings, sample_shapes: Sequence[Sequence[int]] | None = None
+    program: Program, settings: Settings, sample_shapes: Sequence[tuple[int, ...]] | None = None
 ) -> tuple[Program, Cover]:
     """Covers a program. Open sizes stay open, unless binding them leaves less in float."""
     graph = Graph(program.graph_def)

@@ -13,13 +13,14 @@ from quantize.calibration import clipping, limits, observation, search
 from quantize.calibration.channels import read_in_training
 from quantize.calibration.equalization import equalize
 from quantize.calibration.judging import Judge, Results
-from quantize.calibration.lockstep import Feed, Lockstep, effort_per_sample, feeds_of, subset
+from quantize.calibration.lockstep import Feed, Lockstep, effort_per_sample, split_feeds
 from quantize.calibration.logits import centre_logits
 from quantize.calibration.refitting import Refitter
 from quantize.calibration.summaries import Summaries
 from quantize.calibration.tuning import Calibration, Tuning
 from quantize.data import Samples
 from quantize.planning.plan import Plan
+from quantize.program import Program
 from quantize.simulation.runner import Runner
 
 # Estimated seconds of float passes that each stage may take, which sets how many samples it uses.
@@ -50,33 +51,34 @@ def improve(
         if step.kernel == "QUANTIZE" and step.tensors[0].name in summaries:
             summaries[step.outputs[0].name] = summaries[step.tensors[0].name]
     dropped, pinned = read_in_training(program, plan)
-    plan = centre_logits(plan, summaries, evaluate, dropped | pinned, tuning)
-    evaluate = observation.evaluator(Runner(program, plan, tuning.values), samples)
     plan = equalize(plan, summaries, evaluate, pinned, tuning)
+    evaluate = observation.evaluator(Runner(program, plan, tuning.values), samples)
+    plan = centre_logits(plan, summaries, evaluate, dropped | pinned, tuning)
     bounds = clipping.choose_bounds(plan, summaries, bounds)
     for number, ends in settled.items():
         bounds[number] = ends
-    del evaluate
-
-    exact = Runner(program, plan, tuning.values)
-    bounds = limits.within_limits(
-        plan, bounds, observation.evaluator(exact, samples), limits.MARGIN
-    )
     count = _fit_count(plan, summaries, seconds, len(samples))
-    if count < 2:
-        return Calibration(plan, bounds, tuning)
-    split = count - max(1, round(count * HELD_OUT))
-    parts = subset(program, samples, 0, split), subset(program, samples, split, count)
-    fitted, held = feeds_of(exact, *parts)
-    judge = Judge(plan)
+    return _fit_layers(program, start, Calibration(plan, bounds, tuning), samples, count)
+
+
+def _fit_layers(
+    program: Program, start: Calibration, ranged: Calibration, samples: Samples, count: int
+) -> Calibration:
+    """Fits `ranged` on `count` samples. Returns `start` if that proves clearly better."""
+    plan, tuning, judge = ranged.plan, ranged.tuning, Judge(ranged.plan)
+    exact = Runner(program, plan, tuning.values)
+    fitted, held = split_feeds(exact, samples, count, HELD_OUT)
     teacher = Lockstep(exact, fitted + held, judge.tensors)
+    bounds = limits.within_limits(plan, ranged.bounds, teacher.simulator.evaluate, limits.MARGIN)
+    if not held:
+        return Calibration(plan, bounds, tuning)
     student = Lockstep(Runner(program, plan, tuning.values, bounds), fitted + held, judge.tensors)
     # A correction could make a weight negative that a constraint keeps from that.
     signed = {v.tensor for v in program.variables if v.constraint and (v.value >= 0).all()}
     plan = Refitter(plan, teacher, student, len(fitted), signed).run(tuning)
     wanted, given = ([x[len(fitted) :] for x in judge.results(s)] for s in (teacher, student))
-    del exact, teacher, student
-
+    teacher.close()
+    student.close()
     if judge.tensors:
         plain = _results(Runner(program, start.plan, tuning.values, start.bounds), held, judge)
         # Plain ranges fit the held-out samples snugly, which flatters them, most where few are.
@@ -90,7 +92,8 @@ def _input_bounds(
     runner: Runner, plan: Plan, bounds: np.ndarray, samples: Samples, seconds: float
 ) -> dict[int, Any]:
     """Returns the ranges of those inputs that have a better one than squared error would give."""
-    settled, open_numbers = {}, []
+    settled: dict[int, Any] = {}
+    open_numbers = []
     readings = clipping.readings(plan)
     for tensor, x in zip(plan.inputs, samples.inputs):
         number = plan.range_numbers.get(tensor.name, -1)
@@ -105,7 +108,7 @@ def _input_bounds(
     runs = search.RUNS * max(len(open_numbers), 1)
     count = min(len(samples), int(SEARCH_SECONDS / runs / seconds))
     if open_numbers and count >= MIN_SEARCH_SAMPLES and Judge(plan).tensors:
-        (feeds,) = feeds_of(runner, subset(runner.program, samples, 0, count))
+        feeds, _ = split_feeds(runner, samples, count, 0)
         with progress.bar("Choosing input ranges", len(open_numbers)) as advance:
             for number in open_numbers:
                 found = search.search_range(runner, plan, feeds, number, bounds[number])
@@ -137,4 +140,5 @@ def _results(runner: Runner, feeds: list[Feed], judge: Judge) -> Results:
     lockstep = Lockstep(runner, feeds, judge.tensors)
     for step in runner.cover.steps:
         lockstep.run(step)
+    lockstep.close()
     return judge.results(lockstep)

@@ -107,10 +107,11 @@ def _choose(space: Space, layers: dict[Step, _Layer], summaries: Summaries) -> n
             peaks = layers[step].peaks.max(0).reshape(-1, channels).max(0) + _TINY
             candidates += [np.minimum((peaks.max() / peaks) ** s, room) for s in STRENGTHS]
     stacked = np.array(candidates, np.float32)
-    noise = sum(_made_noise(step, layers[step], stacked) for step in space.producers) + sum(
-        _read_noise(step, layers[step], summaries[step.tensors[0].name], stacked)
-        for step in space.consumers
-    )
+    noise = np.zeros(len(stacked))
+    for step in space.producers:
+        noise += _made_noise(step, layers[step], stacked)
+    for step in space.consumers:
+        noise += _read_noise(step, layers[step], summaries[step.tensors[0].name], stacked)
     best = np.argmin(noise)
     return stacked[best] if noise[best] < LEAST_GAIN * noise[0] else None
 

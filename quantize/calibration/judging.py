@@ -47,7 +47,10 @@ class Judge:
         """
         found = []
         for is_softmax, wanted, given in zip(self._is_softmax, exact, actual):
-            spread = np.mean([np.var(x, dtype=np.float64) for x in wanted if x.size] or [0]) + 1e-30
+            spread = (
+                np.mean([float(np.var(x, dtype=np.float64)) for x in wanted if x.size] or [0])
+                + 1e-30
+            )
             found.append([_losses(x, y, is_softmax, spread) for x, y in zip(wanted, given)])
         if len({tuple(map(len, batches)) for batches in found}) > 1:
             found = [[x.mean(keepdims=True) for x in batches] for batches in found]

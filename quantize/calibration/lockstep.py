@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,23 +23,36 @@ from quantize.simulation.runner import Batch, Runner, batches
 Feed = tuple[Batch, Sequence[Any]]  # A batch, and the state that the model has before it.
 
 
-def feeds_of(runner: Runner, *parts: Samples) -> list[list[Feed]]:
-    """Returns each part's batches, with the states that a float `runner` reaches on them."""
-    runner.state = [state.initial for state in runner.program.states]
-    feeds: list[list[Feed]] = [[] for _ in parts]
-    for found, part in zip(feeds, parts):
-        for batch in batches(runner.program, part):
-            found.append((batch, runner.state))
-            if runner.program.states:
-                runner.run(batch)
+def split_feeds(
+    runner: Runner, samples: Samples, count: int, held_share: float
+) -> tuple[list[Feed], list[Feed]]:
+    """Returns batches of up to `count` samples: those to fit, and those that are held out.
+
+    A stateful model keeps the samples' order, and the float `runner` supplies its states.
+    """
+    program = runner.program
+    order = np.arange(len(samples))
+    order = (order if program.states else np.random.default_rng(0).permutation(order))[
+        : max(count, 1)
+    ]
+    held_count = min(math.ceil(len(order) * held_share), len(order) - 1)
+    parts = np.split(order, [len(order) - held_count])
+    if program.batch_size is None and held_count:
+        # Each size of batch would need its own copy of the weights.
+        pieces = math.ceil(held_count / len(next(batches(program, samples))[0]))
+        size = min(held_count // pieces, len(parts[0]))
+        chunks = [part[: len(part) // size * size].reshape(-1, size) for part in parts]
+    else:
+        chunks = [part[None] for part in parts if len(part)]
+    runner.state = [state.initial for state in program.states]
+    feeds: tuple[list[Feed], list[Feed]] = [], []
+    for found, part in zip(feeds, chunks):
+        for rows in part:
+            for batch in batches(program, Samples(tuple(x[rows] for x in samples.inputs))):
+                found.append((batch, runner.state))
+                if program.states:
+                    runner.run(batch)
     return feeds
-
-
-def subset(program: Program, samples: Samples, start: int, stop: int) -> Samples:
-    """Returns a slice of the samples in a seeded order, or for a stateful model in their own."""
-    count = len(samples)
-    order = np.arange(count) if program.states else np.random.default_rng(0).permutation(count)
-    return Samples(tuple(x[order[start:stop]] for x in samples.inputs))
 
 
 def effort_per_sample(
@@ -111,3 +125,8 @@ class Lockstep:
         for _, values in self._batches:
             for name in self._expiring.get(step, ()):
                 values.pop(name, None)
+
+    def close(self) -> None:
+        """Frees the simulators' copies of the weights now: a cycle would keep them for long."""
+        for simulator, _ in self._batches:
+            vars(simulator).clear()

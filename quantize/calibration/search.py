@@ -37,7 +37,7 @@ def search_range(
             for tensor in step.outputs if step else plan.inputs:
                 if bounds is not None and plan.range_numbers.get(tensor.name) == number:
                     is_new = step is None or not KERNELS[step.kernel].keeps_range
-                    lockstep.change(tensor, _rounder(*map(float, bounds), is_new))
+                    lockstep.change(tensor, _rounder(float(bounds[0]), float(bounds[1]), is_new))
         return judge.results(lockstep)
 
     exact = results(None)
