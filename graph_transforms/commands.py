@@ -80,10 +80,10 @@ def run(
     """
     argv = list(sys.argv if argv is None else argv)
     program = pathlib.Path(argv[0]).name
-    if _HELP.intersection(argv[1:]):
-        print(_help(usage, values))
-        return 0
     try:
+        if _HELP.intersection(argv[1:]):
+            print(_help(usage, values), flush=True)
+            return 0
         status = main(values(argv)[1:]) or 0
         sys.stdout.flush()
         return status

@@ -189,8 +189,19 @@ def _convolve(
     *window, group_size, outputs = shape
     (inputs,) = known(x.shape[-1])
     reach = [(size - 1) * rate + 1 for size, rate in zip(window, rates)]
-    if padding == "SAME" and b.target == "ethos-u" and max(strides) > 3:
-        padding = list(map(same_padding, known(*x.shape[1:3]), reach, strides))
+    is_depthwise = group_size == 1 and inputs > 1
+    if b.target == "ethos-u" and max(strides) > 3:
+        if padding == "SAME":
+            padding = list(map(same_padding, known(*x.shape[1:3]), reach, strides))
+        if is_depthwise or (padding != "VALID" and np.any(padding)):
+            # It takes such strides only without padding: take shorter ones, and drop results.
+            short = [max(n for n in (1, 2, 3) if stride % n == 0) for stride in strides]
+            x = _convolve(
+                b, x, weights, shape, epilogue, strides=short, rates=rates, padding=padding
+            )
+            for axis, stride, taken in zip((1, 2), strides, short):
+                x = layout.slice_axis(b, x, axis, range(0, *known(x.shape[axis]), stride // taken))
+            return x
     if not isinstance(padding, str):
         x, padding = layout.pad(b, x, [[0, 0], *padding, [0, 0]]), "VALID"
     attrs: dict[str, Any] = {
@@ -200,7 +211,7 @@ def _convolve(
         "dilation_h_factor": rates[0],
         "dilation_w_factor": rates[1],
     }
-    if group_size == 1 and inputs > 1:
+    if is_depthwise:
         kernel, attrs["depth_multiplier"] = "DEPTHWISE_CONV_2D", outputs // inputs
     else:
         kernel, attrs["groups"] = "CONV_2D", inputs // group_size

@@ -137,7 +137,7 @@ row(
     _fully_connected,
     (4, 7),
     options="FullyConnected",
-    weights=Weights((1, 0), {"litert": BOTH, "tflite-micro": ONLY_8}),
+    weights=Weights((1, 0), {"litert": BOTH, "tflite-micro": ONLY_8}, ("tflite-micro",)),
     fuses=True,
     version=_fully_connected_version,
     **RESCALE,

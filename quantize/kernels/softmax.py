@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -15,7 +14,7 @@ from quantize.kernels.steps import Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, by_width, row
 
 # Below this span the kernels' multiplier underflows, and they abort the process.
-_LOGITS = {"rule": RangeRule.FIXED, "input_spans": (2.0**-8, math.inf)}
+_LOGITS = {"rule": RangeRule.FIXED, "input_spans": (2.0**-8, 2.0**16)}
 row(
     "SOFTMAX",
     lambda x, beta: tf.nn.softmax(x),

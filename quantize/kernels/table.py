@@ -39,6 +39,7 @@ class Weights:
     permutation: tuple[int, ...]
     # For each target, the activation widths at which it reads packed 4-bit weights correctly.
     packed: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    packs_per_tensor: tuple[str, ...] = ()  # Targets that read packed weights with one scale only.
 
     @property
     def channel_axis(self) -> int:
@@ -69,7 +70,7 @@ class Kernel:
     # and the least and greatest ratio of scales that every runtime accepts for that.
     combines: str | None = None
     ratios: tuple[float, float] = (0.0, float("inf"))
-    # The least and greatest input scale, as the span of a whole range.
+    # The least span of the input's range, and the greatest that the 16-bit kernel takes.
     input_spans: tuple[float, float] = (0.0, float("inf"))
     interpolates: bool = False  # At 16 bits, between the 513 entries of a table.
     undefined: int | None = None  # That table's code for inputs up to zero, if they have no result.

@@ -194,12 +194,17 @@ class _Coverer:
         claims = {}
         taken = self.region.taken
         for root in reversed(self.region.nodes):
-            for recognise in () if root in taken else RECOGNISERS.get(root.op, ()):
-                claim = recognise(root, self._builder(root))
-                if claim and taken.isdisjoint(claim.nodes) and not self._escapes(claim, root):
-                    claims[root] = claim
-                    taken.update(claim.nodes)
-                    break
+            recognisers = () if root in taken else RECOGNISERS.get(root.op, ())
+            found = [
+                claim
+                for recognise in recognisers
+                if (claim := recognise(root, self._builder(root)))
+                and taken.isdisjoint(claim.nodes)
+                and not self._escapes(claim, root)
+            ]
+            if found:
+                claims[root] = max(found, key=lambda claim: len(claim.nodes))
+                taken.update(claims[root].nodes)
         return claims
 
     def _escapes(self, claim: Claim, root: Node) -> bool:

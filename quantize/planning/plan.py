@@ -47,7 +47,9 @@ def make_plan(cover: Cover, settings: Settings, spans: Mapping[str, float] | Non
     cells = sensitive.recurrent(flow)
     wide = cells | sensitive.normalising(flow)
     alike = sensitive.shared_inputs(cells, cover)
-    forced = sensitive.lopsided(flow, spans or {}) - cells
+    forced = dict.fromkeys(sensitive.lopsided(flow, spans or {}) - cells, 16)
+    if settings.activation_bits == 16:
+        forced.update(dict.fromkeys(sensitive.overflowing(cover, spans or {}), 8))
     cover, widths = assign_widths(cover, settings, wide, forced)
     cover, ranges, numbers = share_ranges(cover, widths, spans or {}, alike)
     return Plan(**vars(cover), settings=settings, ranges=ranges, range_numbers=numbers)

@@ -155,6 +155,15 @@ def lopsided(flow: Flow, spans: Mapping[str, float]) -> set[Step]:
     return _closure(joins, lambda s: flow.after(s) if KERNELS[s.kernel].keeps_range else [])
 
 
+def overflowing(cover: Cover, spans: Mapping[str, float]) -> list[Step]:
+    """Returns the steps whose inputs span more than their 16-bit kernels can scale."""
+    return [
+        step
+        for step in cover.steps
+        if any(spans.get(x.name, 0) > KERNELS[step.kernel].input_spans[1] / 2 for x in step.tensors)
+    ]
+
+
 def before_softmax(flow: Flow) -> dict[Tensor, Tensor]:
     """Maps each tensor that may carry a mask's huge negative numbers to the logits it reaches."""
     logits = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.expressions import Expr
@@ -19,12 +19,12 @@ def requantize(tensor: Tensor, suffix: str, bits: int, nodes: tuple[str, ...]) -
 
 
 def assign_widths(
-    cover: Cover, settings: Settings, sensitive: Collection[Step], forced: Collection[Step]
+    cover: Cover, settings: Settings, sensitive: Collection[Step], forced: Mapping[Step, int]
 ) -> tuple[Cover, dict[Tensor, int]]:
     """Returns the steps with their widths, and each real tensor's.
 
     `sensitive` steps work in 16 bits, but their results go back to the model's width at an output.
-    The results of `forced` ones, and of those that a rule names, stay as they are.
+    The results of those with a `forced` width, or that a rule names, stay as they are.
     """
     readers = readers_of(cover.steps)
     steps: list[Step] = []
@@ -32,7 +32,7 @@ def assign_widths(
     pinned: set[Tensor] = set()
 
     def asked(step: Step) -> int | None:
-        return settings.rule_for(*step.nodes).activation_bits or (16 if step in forced else None)
+        return settings.rule_for(*step.nodes).activation_bits or forced.get(step)
 
     def converted(tensor: Tensor, bits: int, nodes: tuple[str, ...]) -> Tensor:
         if widths.get(tensor, bits) == bits:
@@ -90,4 +90,6 @@ def _with_widths(step: Step, bits: int, settings: Settings, rule: Rule) -> Step:
     if is_exact or (weight_bits <= 4 and is_stored_wide and settings.target != "ethos-u"):
         weight_bits = 8
     per_channel = settings.per_channel if rule.per_channel is None else rule.per_channel
+    if weight_bits <= 4 and settings.target in weights.packs_per_tensor:
+        per_channel = False
     return step.replace(bits=bits, weight_bits=weight_bits, per_channel=per_channel)

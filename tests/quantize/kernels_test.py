@@ -3,6 +3,7 @@
 import functools
 
 import keras
+import pytest
 import tensorflow as tf
 import tf_keras
 from absl.testing import parameterized
@@ -111,6 +112,7 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
             self.assertIn("INT4", file.types)
 
 
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 class LayerTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.product(name=list(layer_cases.LAYERS), version=[2, 3])
     def test_layer(self, name, version):
