@@ -1,6 +1,6 @@
 """Times one training step of a float model, of tfmot's version of it, and of ours.
 
-    python -m benchmarks.training_step --model=mobilenet_v2 --threads=1 --tfmot_python=ENV/bin/python
+    python -m benchmarks.training_step --model=mobilenet_v2 --tfmot_python=ENV/bin/python
 
 Each contender runs in a process of its own, and they take turns step by step, so that a change in
 the machine's load falls on all alike. tfmot needs `tensorflow-model-optimization` and `tf_keras`.

@@ -19,7 +19,7 @@ from quantize.simulation.quantizers import Grid, Grids, Quantized
 # A range is two numbers, so this many of a batch's values tell well enough where to move them.
 RANGE_SAMPLE_VALUES = 2**14
 USUAL_BATCH = 32
-# How hard a weight is pulled to its level, as a share of its gradient for each step of distance.
+# How hard a weight on the edge of its level is pulled back, as a share of its gradient.
 DAMPING = 0.5
 
 
@@ -108,7 +108,8 @@ def learned_weights(weights: tf.Tensor, rounded: Quantized, bits: int) -> Quanti
 
     A weight whose best value lies between two levels is pushed back across the boundary from
     either side, and flips at every step. A pull towards the present level holds it on one side.
-    The pull is a share of the weight's own gradient, so it suits any loss and any optimizer.
+    The pull is a share of the weight's own gradient, so it suits any loss and any optimizer, and
+    it acts near the boundary alone, so it does not keep a weight from crossing a level.
     """
     lowest, highest = quantizers.weight_codes(bits)
 
@@ -120,7 +121,8 @@ def learned_weights(weights: tf.Tensor, rounded: Quantized, bits: int) -> Quanti
         axes = list(range(weights.shape.rank - scale.shape.rank))
         to_scale = tf.reduce_sum(gradient * values - inside * weights, axes) / scale
         if bits < 8:
-            inside += tf.abs(inside) * (position - tf.round(position)) * DAMPING
+            offset = position - tf.round(position)
+            inside += tf.abs(inside) * offset * tf.square(tf.square(offset)) * (DAMPING * 2**5)
         return [None, inside, to_scale]
 
     with _replacing(IdentityN=gradients):

@@ -23,7 +23,7 @@ class FloatSimulator:
     one set of weights and one input shape."""
 
     def __init__(self, read: Callable[[str], Any]) -> None:
-        """`read` gives a variable, or a tensor of the graph that the input's values do not affect."""
+        """`read` gives a variable, or a graph's tensor that the input's values do not affect."""
         self.values: dict[str, tf.Tensor] = {}
         self.evaluate = Evaluator(
             lambda name: self.values[name] if name in self.values else read(name)
@@ -172,7 +172,8 @@ class Simulator(FloatSimulator):
     def _least_weight_scale(self, step: Step) -> tf.Tensor:
         """A channel's scale must leave room for its bias, and a rescale that is not zero."""
         for_bias = tf.abs(self._static(step, 2)) * (1 / quantizers.MAX_BIAS[step.bits])
-        for_rescale = self.grid(step.outputs[0]).scale * (4 * KERNELS[step.kernel].ratios[0])
+        least_ratio = KERNELS[step.kernel].least_ratio(step.bits)
+        for_rescale = self.grid(step.outputs[0]).scale * (4 * least_ratio)
         return tf.maximum(for_bias, for_rescale) / self.grid(step.tensors[0]).scale
 
     def _others(self, step: Step) -> dict[int, Quantized]:
@@ -195,7 +196,7 @@ class Simulator(FloatSimulator):
             return Quantized(rounded, result.scale, result.zero_point)
         # Anything past `reach` saturates the output whatever the other operand is, so a mask's
         # -1e9 need not set the constant's scale.
-        reach, least_scale = tf.float32.max, 4 * kernel.ratios[0] * result.scale
+        reach, least_scale = tf.float32.max, 4 * kernel.least_ratio(step.bits) * result.scale
         if kernel.combines == "sum":
             reach = source.high - source.low + result.high - result.low
         elif kernel.combines == "product":

@@ -22,10 +22,15 @@ from quantize.training.teacher import Teacher, choose_losses
 Batch = Sequence[np.ndarray]
 HELD_OUT_SHARE = 0.15
 MAX_HELD_OUT = 512
-CHECKS = 8
-WARM_UP_SHARE = 0.05
+# Each stage's share of the steps, and whether weights may change their codes in it. Every such
+# change is a jolt, and undoes some of what calibration arranged. So biases, gains and ranges get
+# their chance first, and afterwards settle on the codes that were found.
+STAGES = ((0.2, False), (0.6, True), (0.2, False))
+CHECKS = 10
+WARM_UP_SHARE = 0.1
 # A held-out loss this many times the first one means that the steps are too long.
-DIVERGED = 2.0
+DIVERGED = 4.0
+UNKNOWN_SIZE = 0.1  # Of a variable that is all zeros.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +79,8 @@ def distill(
         kept_step = 0
         with progress.bar("Fine-tuning", steps) as advance:
             for step, rows in zip(range(1, steps + 1), fitted):
-                student.learn([x[rows] for x in inputs], rate * _schedule(step, steps))
+                share, moves_codes = _schedule((step - 0.5) / steps)
+                student.learn([x[rows] for x in inputs], rate * share, moves_codes)
                 advance(1)
                 if step * CHECKS // steps == (step - 1) * CHECKS // steps:
                     continue
@@ -110,11 +116,12 @@ def _split(
 ) -> tuple[Iterator[np.ndarray], list[np.ndarray]]:
     """Returns the rows of endless batches to learn from, and those of the held-out batches."""
     piece = qmodel.program.batch_size or 1
-    if qmodel.states:  # The samples are a series, of which one call takes one piece.
+    if qmodel.states:  # The samples are a series, so they keep their order.
         if count < 2 * piece:
             raise DataError(f"Distillation needs at least {2 * piece} samples, but got {count}.")
-        series = np.arange(count // piece * piece).reshape(-1, piece)
-        held = min(math.ceil(len(series) * HELD_OUT_SHARE), MAX_HELD_OUT)
+        size = max(min(batch_size, int(count * HELD_OUT_SHARE)) // piece, 1) * piece
+        series = np.arange(count // size * size).reshape(-1, size)
+        held = min(math.ceil(len(series) * HELD_OUT_SHARE), math.ceil(MAX_HELD_OUT / size))
         return itertools.cycle(series[:-held]), list(series[-held:])
     if count < 2:
         raise DataError("Distillation needs at least 2 samples, since it holds some out.")
@@ -137,15 +144,32 @@ def _default_rate(qmodel: QuantizedModel) -> float:
     return 0.04 / 2 ** min(widths, default=8)
 
 
-def _schedule(step: int, steps: int) -> float:
-    """Rises while Adam's moments settle, then falls to nothing so that the rounding settles."""
-    return min(step / (steps * WARM_UP_SHARE), math.cos(math.pi / 2 * (step - 1) / steps) ** 2)
+def _schedule(elapsed: float) -> tuple[float, bool]:
+    """Returns the share of the learning rate, which rises and falls in each stage, and its kind."""
+    for length, moves_codes in STAGES:
+        if elapsed <= length:
+            part = elapsed / length
+            return min(part / WARM_UP_SHARE, math.cos(math.pi / 2 * part) ** 2), moves_codes
+        elapsed -= length
+    return 0.0, False
 
 
 def _is_clearly_lower(losses: np.ndarray, others: np.ndarray) -> bool:
     """Asks for a gain of one standard error, so that a few lucky samples do not decide."""
     gains = others - losses
     return bool(gains.mean() > gains.std() / math.sqrt(max(len(gains) - 1, 1)))
+
+
+def _describe_variables(qmodel: QuantizedModel) -> Iterator[tuple[float, bool]]:
+    """Yields the size of each trainable variable's values, and whether it decides on codes."""
+    sources = dict(zip(map(id, qmodel.parameters), qmodel.program.variables))
+    for variable in qmodel.trainable_variables:
+        if source := sources.get(id(variable)):
+            size = float(np.sqrt(np.mean(np.square(source.value, dtype=np.float64))))
+            is_kernel = source.value.ndim > 1 and source.value.size > source.value.shape[-1]
+            yield size or UNKNOWN_SIZE, is_kernel
+        else:  # The logarithm of a range, or of a weight scale.
+            yield 1.0, variable is not qmodel.range_stretch
 
 
 class _Student:
@@ -160,17 +184,18 @@ class _Student:
         self._held_out = [(batch, self._teacher(batch)) for batch in held_out]
         targets = list(map(np.concatenate, zip(*(targets for _, targets in self._held_out))))
         self._losses = choose_losses(qmodel.program, qmodel.plan, targets)
-        self._variables = [variable.value for variable in qmodel.trainable_variables]
-        # What starts at zero is a bias or a logarithm, for which 1 is the natural size.
-        self._sizes = [float(np.sqrt(np.mean(np.square(v)))) or 1.0 for v in self._variables]
-        self._moments = [[tf.Variable(tf.zeros_like(v)) for _ in range(2)] for v in self._variables]
+        self._variables = qmodel.trainable_variables
+        self._sizes, self._sets_codes = np.array(list(_describe_variables(qmodel))).T
+        self._moments = [[tf.Variable(tf.zeros(v.shape)) for _ in "mv"] for v in self._variables]
         self._age = 0
         self._measure = tf.function(self._element_losses, autograph=False)
         self._update = tf.function(self._descend, autograph=False)
 
-    def learn(self, batch: Batch, rate: float) -> None:
+    def learn(self, batch: Batch, rate: float, moves_codes: bool) -> None:
         self._age += 1
-        self._update(batch, self._wanted(self._teacher(batch)), *np.float32([[rate], [self._age]]))
+        rates = rate * self._sizes * (1 if moves_codes else 1 - self._sets_codes)
+        targets = self._wanted(self._teacher(batch))
+        self._update(batch, targets, rates.astype(np.float32), tf.constant(float(self._age)))
 
     def restart(self, weights: Sequence[np.ndarray]) -> None:
         self._qmodel.set_weights(weights)
@@ -208,22 +233,24 @@ class _Student:
             for (i, loss), target in zip(self._losses.items(), targets)
         ]
 
-    def _descend(self, batch: Any, targets: Any, rate: tf.Tensor, age: tf.Tensor) -> None:
+    def _descend(self, batch: Any, targets: Any, rates: tf.Tensor, age: tf.Tensor) -> None:
         with tf.GradientTape() as tape:
             loss = tf.add_n(list(map(tf.reduce_mean, self._measure(batch, targets))))
-        gradients = tape.gradient(loss, self._variables)
+        gradients = tape.gradient(loss, [variable.value for variable in self._variables])
         beta1, beta2 = 0.9, 0.99
         shared = {"beta1": beta1, "beta2": beta2, "epsilon": 1e-15}
-        shared.update(beta1_power=beta1 ** age[0], beta2_power=beta2 ** age[0])
-        for variable, gradient, size, (m, v) in zip(
-            self._variables, gradients, self._sizes, self._moments
+        shared.update(beta1_power=beta1**age, beta2_power=beta2**age)
+        for variable, gradient, rate, (m, v) in zip(
+            self._variables, gradients, tf.unstack(rates), self._moments
         ):
             if gradient is not None:
                 tf.raw_ops.ResourceApplyAdam(
-                    var=variable.handle,
+                    var=variable.value.handle,
                     m=m.handle,
                     v=v.handle,
-                    lr=rate[0] * size,
+                    lr=rate,
                     grad=tf.convert_to_tensor(gradient),
                     **shared,
                 )
+                if variable.constraint is not None:
+                    variable.assign(variable.constraint(variable))

@@ -14,6 +14,7 @@ from quantize.kernels import KERNELS
 from quantize.planning.cover import producers_of
 from quantize.planning.plan import Plan
 from quantize.program import Program
+from quantize.simulation import importing
 from quantize.simulation.runner import batches, input_tensors, output_tensors
 
 # Of (target, result), for each element.
@@ -30,16 +31,16 @@ class Teacher:
         inputs, outputs = input_tensors(program), output_tensors(program)
         view = Graph(program.graph_def, outputs)
         fed = [*inputs, *(variable.tensor for variable in program.variables)]
-        view.prune(keep=[view.value(name).node for name in fed])
-        graph_def = view.to_graph_def()
         self._weights = [tf.constant(variable.value) for variable in program.variables]
-        self._run = tf.function(
-            lambda *values: tf.graph_util.import_graph_def(
-                graph_def, dict(zip(fed, values)), outputs
-            ),
-            autograph=False,
-        )
         self.reset_states()
+
+        def run(values: list[tf.Tensor]) -> list[tf.Tensor]:
+            graph = importing.import_view(view, dict(zip(fed, values)))
+            return list(map(graph.get_tensor_by_name, outputs))
+
+        specs = [tf.TensorSpec(port.shape, port.dtype) for port in program.inputs]
+        specs += map(tf.TensorSpec.from_tensor, [*self._states, *self._weights])
+        self._run = importing.trace(run, specs)
 
     def reset_states(self) -> None:
         self._states = [tf.constant(state.initial) for state in self._program.states]
@@ -48,7 +49,7 @@ class Teacher:
         """Returns each output as a flat array, and moves the state on."""
         count, results = len(self._program.outputs), []
         for piece in batches(self._program, Samples(tuple(batch))):
-            outputs = self._run(*map(tf.constant, piece), *self._states, *self._weights)
+            outputs = self._run([*map(tf.constant, piece), *self._states, *self._weights])
             results.append(outputs[:count])
             self._states = outputs[count:]
         return [np.concatenate(list(map(np.ravel, pieces))) for pieces in zip(*results)]
