@@ -11,8 +11,8 @@ import tensorflow as tf
 from graph_transforms.graph import Graph, Node, NodeDef
 
 LOOPS = frozenset({"While", "StatelessWhile"})
-_BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-CALLERS = LOOPS | _BRANCHES | {"PartitionedCall", "StatefulPartitionedCall"}
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+CALLERS = LOOPS | BRANCHES | {"PartitionedCall", "StatefulPartitionedCall"}
 
 
 def _callees(node: Any) -> list[Any]:
@@ -38,7 +38,7 @@ class Closures:
         return is_only_read
 
     def _retype_call(self, call: Any, slot: int, dtype: int, shape: tf.TensorShape) -> bool:
-        index = slot - (call.op in _BRANCHES)
+        index = slot - (call.op in BRANCHES)
         call.attr["T" if call.op in LOOPS else "Tin"].list.type[index] = dtype
         if call.op in LOOPS and (shapes := call.attr["output_shapes"].list.shape):
             shapes[index].CopyFrom(shape.as_proto())

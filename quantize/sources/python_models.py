@@ -13,7 +13,7 @@ from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.graph import Graph
 from quantize.errors import ModelError
 from quantize.program import Program
-from quantize.sources import keras_layers
+from quantize.sources import closures, keras_layers
 from quantize.sources.source import Request, Source
 from quantize.sources.tracing import Description, Tracer, leaf_names
 
@@ -273,6 +273,9 @@ def _trace(
         except ModelError as error:
             failures.append(error)
             continue
+        is_opened = any(s.rank and s[0] and not t[0] for s, t in zip(shapes, sizes))
+        if is_opened and _has_branch(source):
+            continue  # The batch will keep its size, which the branch's results must show.
         if any_dtype and (pixels := _pixel_inputs(source)):
             floats = [tf.float32 if index in pixels else t for index, t in enumerate(types)]
             tracer.specs = tf.nest.pack_sequence_as(
@@ -288,6 +291,11 @@ def _trace(
         is_open = all(shape.rank and shape[0] is None for shape in sizes)
         return dataclasses.replace(source, inputs=ends, takes_any_batch=is_open)
     raise failures[0]
+
+
+def _has_branch(source: Source) -> bool:
+    inner = (node for function in source.graph_def.library.function for node in function.node_def)
+    return any(node.op in closures.BRANCHES for node in (*source.graph_def.node, *inner))
 
 
 def _pixel_inputs(source: Source) -> list[int]:
