@@ -138,7 +138,7 @@ def _result(step: Step, known: dict[Tensor, Interval], evaluate: Evaluator) -> I
         ends = [known[x] for x in data] + [_hull(c.numpy()) for c in constants]
         return _hull(np.array(ends)) if ends else None
     if step.kernel in _FUNCTIONS:
-        probes = tf.linspace(*np.float32(known[data[0]]), _PROBES)
+        probes = tf.constant(np.linspace(*known[data[0]], _PROBES), tf.float32)
         values = np.asarray(compute(step, [probes])[0])
     elif step.kernel in _ARITHMETIC or _is_scale(step):
         # These take their extremes at the operands' ends, or at zero.

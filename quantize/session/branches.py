@@ -13,7 +13,7 @@ import tensorflow as tf
 from graph_transforms import attributes, control_flow, importing
 from graph_transforms.affine import FUSED_BATCH_NORMS
 from graph_transforms.graph import Graph, Node, Value, execution_order
-from quantize.input_to_ops import LiveNode, Slot, control_context, function_library
+from quantize.input_to_ops import LiveNode, Slot, control_context
 from quantize.planning.region import is_random
 from quantize.sources.stateless import ASSIGNMENTS
 
@@ -32,13 +32,15 @@ class Branching:
     sides: tuple[list[Node], list[Node]]  # The nodes on its false side, and on its true side.
     trains_when: bool = True
     operands: list[Node] = dataclasses.field(default_factory=list)  # What it reads from outside.
+    readers: list[Node] = dataclasses.field(default_factory=list)  # What reads its results.
+    reads_mean: bool = False  # Whether it is given a batch's statistic.
 
     def holds_statistics(self, after_layers: Container[Node]) -> bool:
         """Says whether it is batch norm's, and neither dropout's nor the input pipeline's."""
         side = self.sides[self.trains_when]
-        is_norm = any(node.op in FUSED_BATCH_NORMS for node in side)
-        is_inside = any(node in after_layers for node in self.operands)
-        return is_norm or (is_inside and not any(map(is_random, side)))
+        is_inside = self.reads_mean or any(node in after_layers for node in self.operands)
+        is_fused = any(node.op in FUSED_BATCH_NORMS for node in side)
+        return (is_fused or is_inside) and not any(map(is_random, side))
 
 
 def is_conditional(node: Node) -> bool:
@@ -51,15 +53,13 @@ def is_in_loop(node: Node) -> bool:
     return context is not None and context.GetWhileContext() is not None
 
 
-def take_inference_sides(graph: tf.Graph, view: Graph) -> list[Branching]:
+def take_inference_sides(view: Graph) -> list[Branching]:
     """Edits a private view, and returns the conds that were resolved.
 
-    What a cond gives keeps the name of its live tensor, wherever it is computed.
+    What a cond gives comes from a `Surfaced` node, which knows its live tensor.
     """
-    if any(node.op in _IFS for node in view):
-        view.library.function.extend(function_library(graph))
     conds = _find(view)
-    roots = [_root(view.value(cond.predicate.name)) for cond in conds]
+    roots = [_root(view.nodes[cond.slots[0][0].name].inputs[0]) for cond in conds]
     votes: dict[Value, int] = collections.defaultdict(int)
     for cond, root in zip(conds, roots):
         votes[root] += _trains(cond.sides[True]) - _trains(cond.sides[False])
@@ -71,6 +71,8 @@ def take_inference_sides(graph: tf.Graph, view: Graph) -> list[Branching]:
     if not resolved:
         return []
     for cond in resolved:
+        cond.readers = [reader for name in cond.results for reader in view.nodes[name].consumers]
+        cond.reads_mean = any(map(_is_mean, cond.operands))
         value = view.add_constant("inference", np.array(not cond.trains_when))
         for op, slot in cond.slots:
             view.nodes[op.name].set_input(slot, value)
@@ -81,9 +83,9 @@ def take_inference_sides(graph: tf.Graph, view: Graph) -> list[Branching]:
         node.set_control_inputs(n for n in node.control_inputs if n.op not in ASSIGNMENTS)
     control_flow.drop_dead_branches(view)
     _infer_inlined(view)
-    for name in (name for cond in resolved for name in cond.results):
-        if name in view.nodes:
-            _surface(view, view.nodes[name])
+    for cond in resolved:
+        for result in filter(None, map(view.nodes.get, cond.results)):
+            _surface(view, result)
     return resolved
 
 
@@ -128,6 +130,12 @@ def _root(value: Value) -> Value:
     return value
 
 
+def _is_mean(node: Node) -> bool:
+    while node.op in ("Squeeze", "Reshape", "Identity", "Cast", "Maximum", "Sub"):
+        node = node.inputs[0].node
+    return node.op == "Mean"
+
+
 def _depends_on_flag(root: Value) -> bool:
     return (_root(root.node.inputs[0]) if root.node.op == "LogicalNot" else root).node.op in _FLAGS
 
@@ -163,18 +171,16 @@ def _infer_inlined(view: Graph) -> None:
 
 
 def _surface(view: Graph, result: Node) -> None:
-    """Gives the last op of the taken side the name of the cond's result."""
+    """Ties the last ops of the taken side to the live tensors that leave the cond."""
     assert isinstance(result, LiveNode)
-    for value in result.used_outputs:
-        if result.op not in ("Identity", "IdentityN") or value.index >= len(result.inputs):
-            return
-        inner = result.inputs[value.index]
+    if result.op not in ("Identity", "IdentityN"):
+        return
+    for inner, tensor in zip(list(result.inputs), result.operation.outputs):
         while inner.node.op in ("Identity", "IdentityN") and is_conditional(inner.node):
             inner = inner.node.inputs[inner.index]
-        value.replace_uses(inner)
-        if is_conditional(inner.node) and inner.index == 0:
-            twin = Surfaced(inner.node, result.operation.outputs[value.index], view)
-            inner.replace_uses(twin.output())
+        result.output(tensor.value_index).replace_uses(inner)
+        if is_conditional(inner.node) and inner.index == 0 and tensor.dtype == tf.float32:
+            inner.replace_uses(Surfaced(inner.node, tensor, view).output())
 
 
 class Surfaced(Node):

@@ -127,7 +127,7 @@ class Editor:
                 rewriter.round_operands(step)
                 self._requantize(step)
             for y in filter(self._places.__contains__, step.outputs):
-                self._round(y, rewriter.uses(self._live(y)))
+                self._round(y, rewriter.uses(self._live(y)), step.kernel == "AVERAGE_POOL_2D")
         return Record(
             options.is_training,
             options.weight_bits,
@@ -140,17 +140,25 @@ class Editor:
             self._ranges.counts,
         )
 
-    def _round(self, tensor: Tensor, uses: list[Slot]) -> None:
+    def _round(self, tensor: Tensor, uses: list[Slot], has_ties: bool = False) -> None:
         live, site = self._live(tensor), self._sites.get(tensor.name)
         x, number = self._replaced.get(live.name, live), self._plan.range_numbers[tensor.name]
         with self._graph.name_scope(f"{live.op.name}/quantized/"), self._graph.device(live.device):
             fresh = {tensor.name: self._observe(site, self._places[tensor], x)} if site else {}
             if bounds := self._bounds(number, fresh):
-                rounded = observing.quantize_between(x, *bounds, self._bits(number))
+                bits, nudged = self._bits(number), x
+                if has_ties:
+                    nudged = quantizers.break_ties(x, quantizers.make_grid(*bounds, bits))
+                rounded = observing.quantize_between(nudged, *bounds, bits)
                 self._replaced[live.name] = self._rewriter.switch(uses, x, rounded)
-        if tensors := self._spans[number]:
+        planned, bits = self._plan.ranges[number], self._bits(number)
+        if planned.fixed:
+            self._quantizers.append(
+                Quantizer(live.name, bits, [], quantizers.fixed_bounds(planned))
+            )
+        elif tensors := self._spans[number]:
             names = [self._sites[name].name for name in tensors]
-            self._quantizers.append(Quantizer(live.name, self._bits(number), names))
+            self._quantizers.append(Quantizer(live.name, bits, names))
 
     def _observe(self, site: Site, tensor: Tensor, x: tf.Tensor) -> Bounds:
         node = self._form.view.value(tensor.name).node

@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graph_transforms import TransformGraph, shapes
+from graph_transforms import TransformGraph
+from graph_transforms.control_flow.functions import drop_unused_functions
 from graph_transforms.graph import Graph, GraphDef, Value
-from graph_transforms.transforms.linear_ops import Linear, linear_at
 from quantize.errors import ModelError
-from quantize.input_to_ops import function_library
 from quantize.litert.exporting import ExportReport, export
 from quantize.preparation import prepare
 from quantize.program import Variable
+from quantize.session import fake_quants
 from quantize.session.branches import Surfaced, is_in_loop
 from quantize.session.inference import Inference, without_edits
 from quantize.session.records import Record, by_name, read_records, variables_of
 from quantize.session.rewriting import storage_bits
-from quantize.simulation import quantizers
 from quantize.sources import stateless
 from quantize.sources.source import Draft
 
@@ -81,15 +80,13 @@ def freeze_session(
     """Returns the inference graph, with batch norm folded and standard FakeQuant nodes."""
     records = read_records(session.graph)
     inputs, outputs = _names(inputs), _names(outputs)
-    graph_def = _with_trained_ranges(session, records, inputs, outputs)
+    graph_def = _with_trained_ranges(session, records, inputs, outputs, with_fixed=True)
     outputs = list(map(_node_name, outputs))
     with tf.__internal__.eager_context.eager_mode():
         graph_def = TransformGraph(graph_def, inputs, outputs, ["optimize_for_inference"])
         graph = Graph(graph_def, outputs)
-        shapes.infer(graph)
-        for node in graph if records else ():
-            if linear := linear_at(node):
-                _mark_weights(graph, linear, records[0].weight_bits)
+        if records:
+            fake_quants.mark_weights(graph, records[0].weight_bits)
     return graph.to_graph_def(graph.sorted_nodes())
 
 
@@ -99,7 +96,11 @@ def _names(given: Any) -> list[str]:
 
 
 def _with_trained_ranges(
-    session: tf.compat.v1.Session, records: list[Record], inputs: list[str], outputs: list[str]
+    session: tf.compat.v1.Session,
+    records: list[Record],
+    inputs: list[str],
+    outputs: list[str],
+    with_fixed: bool = False,
 ) -> GraphDef:
     """Returns the frozen float graph at inference, with a FakeQuant at each trained range."""
     graph = session.graph
@@ -114,34 +115,41 @@ def _with_trained_ranges(
     live = {node.tensor.name: node.output() for node in view if isinstance(node, Surfaced)}
     for entry in (entry for record in records for entry in record.quantizers):
         value = live.get(entry.tensor) or view.value(entry.tensor)
-        if all(sites[name].is_trained(values) for name in entry.sites):
+        if entry.fixed:
+            if with_fixed:
+                fake_quants.mark_activation(view, value, *entry.fixed, entry.bits)
+        elif all(sites[name].is_trained(values) for name in entry.sites):
             ends = np.array([[values[v] for v in sites[name].variables] for name in entry.sites])
             if not np.isfinite(ends).all():
                 raise ModelError(
                     f"Training diverged: the range {entry.sites[0]!r} holds NaN or infinity. "
                     "Use an earlier checkpoint."
                 )
-            bounds = ends[:, 0].min(), max(ends[:, 1].max(), quantizers.MIN_SPAN)
-            op = "FakeQuantWithMinMaxVars"
-            value.replace_uses(_fake_quant(view, op, value, *bounds, num_bits=entry.bits))
+            fake_quants.mark_activation(view, value, ends[:, 0].min(), ends[:, 1].max(), entry.bits)
     for slot, (name, dtype) in enumerate(zip(outputs, dtypes)):
         # The output's name moves to the quantizer that now follows it.
         if view.outputs[slot].name != f"{name}:0":
-            node = _node_name(name)
-            if node in view.nodes:
-                view.rename(view.nodes[node], view.unique_name(f"{node}/unrounded"))
-            view.sink.set_input(
-                slot, view.add("Identity", node, [view.outputs[slot]], T=dtype).output()
-            )
+            own = _node_name(name)
+            if own in view.nodes:
+                view.rename(view.nodes[own], view.unique_name(f"{own}/unrounded"))
+            named = view.add("Identity", own, [view.outputs[slot]], T=dtype)
+            view.sink.set_input(slot, named.output())
     for node in view:  # Only updates and asserts wait, outside TF1 loops.
         if node.control_inputs and not is_in_loop(node):
             node.set_control_inputs(())
-    view.prune(view.value(name).node for name in inputs)
+    _cut_off_pipeline(view, list(map(view.value, inputs)))
     _freeze_variables(view, session)
-    if not view.library.function:
-        view.library.function.extend(function_library(graph))
-    view.versions.CopyFrom(graph.graph_def_versions)
+    drop_unused_functions(view)
     return view.to_graph_def(view.sorted_nodes())
+
+
+def _cut_off_pipeline(view: Graph, inputs: list[Value]) -> None:
+    """Makes placeholders of the inputs, with the shapes that only the live graph knows."""
+    view.prune(value.node for value in inputs)
+    for value in inputs:
+        if value.index == 0 and all(used is value for used in value.node.used_outputs):
+            value.node.become("Placeholder", dtype=value.dtype, shape=tf.TensorShape(value.shape))
+    view.prune(value.node for value in inputs)
 
 
 def _node_name(output: str) -> str:
@@ -171,38 +179,3 @@ def _freeze_variables(view: Graph, session: tf.compat.v1.Session) -> None:
     stateless.expose_assigned_variables(draft)
     for node in nodes:
         stateless.freeze(draft, node)
-
-
-def _fake_quant(graph: Graph, op: str, x: Value, low: Any, high: Any, **attrs: Any) -> Value:
-    name = f"{x.node.name}/{op}"
-    low, high = (
-        graph.add_constant(f"{name}/{end}", np.asarray(value, np.float32))
-        for end, value in (("min", low), ("max", high))
-    )
-    return graph.add(op, name, [x, low, high], **attrs).output()
-
-
-def _mark_weights(graph: Graph, linear: Linear, bits: int) -> None:
-    """Rounds a linear op's weights with the standard op, which takes the channels last."""
-    node, shape = linear.node, linear.weight_shape
-    weights = node.inputs[linear.weight_slot]
-    channels = [axis % len(shape) for axis in linear.out_axes]
-    order = [axis for axis in range(len(shape)) if axis not in channels] + channels
-    array = np.transpose(weights.constant, order)  # type: ignore[arg-type]
-    merged = array.reshape(*array.shape[: -len(channels)], *[1] * (len(channels) - 1), -1)
-    reach = np.maximum(np.abs(merged).reshape(-1, merged.shape[-1]).max(0), quantizers.MIN_SPAN)
-    value = graph.add_constant(f"{node.name}/weights", merged)
-    op = "FakeQuantWithMinMaxVarsPerChannel"
-    value = _fake_quant(graph, op, value, -reach, reach, num_bits=bits, narrow_range=True)
-    if merged.shape != array.shape:
-        value = _rearranged(graph, "Reshape", value, array.shape, Tshape=tf.int32)
-    if order != sorted(order):
-        value = _rearranged(graph, "Transpose", value, np.argsort(order), Tperm=tf.int32)
-    node.set_input(linear.weight_slot, value)
-    graph.discard([weights.node])
-
-
-def _rearranged(graph: Graph, op: str, x: Value, operand: Any, **types: Any) -> Value:
-    name = f"{x.node.name}/{op}"
-    constant = graph.add_constant(f"{name}/operand", np.array(operand, np.int32))
-    return graph.add(op, name, [x, constant], T=tf.float32, **types).output()

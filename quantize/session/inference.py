@@ -13,7 +13,7 @@ from graph_transforms.affine import FUSED_BATCH_NORMS
 from graph_transforms.attributes import Shape
 from graph_transforms.graph import Graph, Node, Value, execution_order, reachable
 from graph_transforms.patterns import OneOf, Pattern
-from quantize.input_to_ops import InputToOps, LiveNode
+from quantize.input_to_ops import InputToOps, LiveNode, function_library
 from quantize.session import branches
 from quantize.session.branches import Surfaced, is_conditional
 from quantize.session.records import Record
@@ -51,6 +51,8 @@ class Statistic:
 def without_edits(graph: tf.Graph, records: Iterable[Record]) -> Graph:
     """Returns a private view of a graph as it was before it was quantized."""
     view = InputToOps(graph).view
+    view.library.function.extend(function_library(graph))
+    view.versions.CopyFrom(graph.graph_def_versions)
     for record in reversed(list(records)):
         for name, slot, tensor in reversed(record.edits):
             view.node(name).set_input(slot, view.value(tensor))
@@ -63,11 +65,11 @@ class Inference:
     def __init__(self, graph: tf.Graph, view: Graph) -> None:
         self.graph = graph
         self.view = view
-        self.conds = branches.take_inference_sides(graph, view)
+        self.conds = branches.take_inference_sides(view)
         self.dropouts: set[str] = set()  # The names of the nodes that are skipped.
         self.statistics: list[Statistic] = []
         self.fused_norms: list[LiveNode] = []  # Those that used the batch's statistics.
-        self._edited: list[Node] = []
+        self._edited = [reader for cond in self.conds for reader in cond.readers]
         self._built: dict[Node, tf.Operation] = {}
         for node in view:
             if node.op in FUSED_BATCH_NORMS and node.attr("is_training"):
@@ -164,7 +166,7 @@ class Inference:
     def build(self, node: Node, inputs: list[tf.Tensor]) -> tf.Operation:
         """Adds an op like a node of the view to the live graph."""
         op = "Identity" if node.op == "RefIdentity" else node.op
-        known = {attr.name for attr in attributes.op_def(op).attr}
+        known = {attr.name for attr in getattr(attributes.op_def(op), "attr", ())}
         attrs = {name: node.raw_attr(name) for name in node.attr_names if name in known}
         return self.graph.create_op(op, inputs, attrs=attrs)
 

@@ -45,6 +45,7 @@ class Quantizer:
     tensor: str
     bits: int
     sites: list[str]
+    fixed: tuple[float, float] | None = None  # The ends, where a kernel dictates them.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,11 +58,7 @@ class Script:
 
     @property
     def ranges(self):
-        return {
-            name[: -len("/max")]
-            for name in self.variables
-            if name.endswith("_quant/max") or "_quant_" in name and name.endswith("/max")
-        }
+        return {name.removesuffix("/max") for name in self.variables if name.endswith("/max")}
 
     def value(self, name):
         return self.session.run(self.variables[name])

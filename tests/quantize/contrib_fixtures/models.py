@@ -29,10 +29,10 @@ def batch_norm(x, training, fused=True):
         def frozen():
             mean, variance = map(tf.convert_to_tensor, moving)
             if fused:
-                y = tf.nn.fused_batch_norm(x, gamma, beta, mean, variance, is_training=False)[0]
-            else:
-                y = tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-3)
-            return y, mean, variance
+                return tuple(
+                    tf.nn.fused_batch_norm(x, gamma, beta, mean, variance, 1e-3, "NHWC", False)
+                )
+            return tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-3), mean, variance
 
         if training is False:
             return frozen()[0]
