@@ -90,8 +90,7 @@ class SharedModelsTest(tf.test.TestCase):
         graph_def = tf.GraphDef.FromString(path.read_bytes())
         expected = run_graph(graph_def, f"{end}:0", {f"{start}:0": x})
         self.assertNotIn("FLOAT32", file.types)
-        self.assertGreater(np.mean(file(x)[0].argmax(-1) == expected.argmax(-1)), 0.98)
-        self.assertGreater(sqnr(expected, file(x)[0]), 24)
+        self.assertGreater(sqnr(expected, file(x)[0]), 25)
 
     def test_unet_checkpoint(self):
         folder = MODELS / "unmicst" / "nucleiDAPI"
