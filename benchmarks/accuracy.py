@@ -124,9 +124,10 @@ def main() -> None:
             ours, peers = compare(case, folder, scheme, flags.effort)
             shown = [ours, *sorted(peers.values())[:1]]
             scores = [score(case, np.load(folder / "float.npy")), *(r.score for r in shown)]
+            digits = 2 if name in CLASSIFIERS else 3
             cells = [
-                f"{name} | {scheme} | {ours.loss:.2f}",
-                ", ".join(f"{tool} {r.loss:.2f}" for tool, r in peers.items()) or "no file",
+                f"{name} | {scheme} | {ours.loss:.{digits}f}",
+                ", ".join(f"{tool} {r.loss:.{digits}f}" for tool, r in peers.items()) or "no file",
                 ", ".join(f"{value:.2f}" for value in scores),
                 " against ".join(f"{r.size:,}" for r in shown),
             ]

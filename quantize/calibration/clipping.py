@@ -29,7 +29,8 @@ WIDE_HEADROOM = 1.5  # At 16 bits rounding costs next to nothing, and clipping i
 TAIL = 8  # The number of largest values from which the next one is foreseen.
 # Clipping falls on a few samples, and changes fewer predictions than its square suggests.
 CLIPPING_WEIGHT = 0.6
-RECORDS = ((0.3, 0.5), (1.2, 0.35), (3.0, 0.15))  # An exponential distribution, in three points.
+# How far a new record goes, in mean excesses, and how often: a little short of an exponential tail.
+RECORDS = ((0.2, 0.5), (0.85, 0.35), (2.1, 0.15))
 BINS = 512
 
 Reading = tuple[Tensor, Step | None]  # None stands for the user, who reads an output.
@@ -133,7 +134,7 @@ def _clipping_errors(
 
 
 def _mean_excess(rows: np.ndarray, samples: int) -> np.ndarray:
-    """Returns the scale of each channel's tail, which is taken to fall off exponentially."""
+    """Returns how far each channel's largest values exceed the next one, on average."""
     count = min(max(TAIL, len(rows) // samples), (len(rows) + 1) // 2)
     if count == len(rows):
         return rows[0]
