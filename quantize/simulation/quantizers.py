@@ -54,6 +54,12 @@ def make_grid(low: tf.Tensor, high: tf.Tensor, bits: Any) -> Grid:
     return Grid(-below * scale, (levels - below) * scale, scale, zero_point, bits)
 
 
+def frozen(grid: Grid) -> Grid:
+    """Returns a grid that takes no gradient."""
+    low, high, scale, zero_point = map(tf.stop_gradient, grid[:4])
+    return Grid(low, high, scale, zero_point, grid.bits)
+
+
 def fixed_bounds(grid: Range) -> tuple[float, float]:
     """Returns the range from which `make_grid` gives a kernel's fixed scale and zero point."""
     assert grid.fixed is not None
@@ -104,7 +110,7 @@ def quantize_constant(x: tf.Tensor, bits: int, reach: Any, least_scale: Any) -> 
     x = tf.clip_by_value(x, -reach, reach)
     low, high = tf.stop_gradient(tf.reduce_min(x)), tf.stop_gradient(tf.reduce_max(x))
     grid = make_grid(low, tf.maximum(high, tf.minimum(low, 0.0) + least_scale * 2**bits), bits)
-    grid = Grid(*map(tf.stop_gradient, grid[:4]), bits)
+    grid = frozen(grid)
     return Quantized(straight_through(x, quantize(x, grid)), grid.scale, grid.zero_point)
 
 

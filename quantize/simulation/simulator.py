@@ -77,8 +77,7 @@ class Simulator(FloatSimulator):
         if self.learns and tensor.is_real:
             # An input does not change in training, and learning its range would take the first
             # layer's gradient for nothing else.
-            grid = self.grid(tensor)
-            grid = grid._replace(low=tf.stop_gradient(grid.low), high=tf.stop_gradient(grid.high))
+            grid = quantizers.frozen(self.grid(tensor))
             self.values[tensor.name] = quantizers.quantize(value, grid)
         else:
             self.values[tensor.name] = self.quantize(tensor, value)

@@ -103,6 +103,8 @@ def _check_arguments(qmodel: Any, steps: Any, learning_rate: Any, batch_size: An
         raise QuantizeError(
             f"`distill` takes the result of `quantize.prepare`, not a {type(qmodel).__name__}."
         )
+    if not qmodel.trainable_variables:
+        raise QuantizeError("The model has nothing to train. Set its `trainable` to True.")
     for name, value, least in (("steps", steps, 0), ("batch_size", batch_size, 1)):
         if not isinstance(value, numbers.Integral) or value < least:
             raise QuantizeError(f"{name} is {value!r}, but must be an integer of {least} or more.")
