@@ -125,6 +125,7 @@ def calibrate(
     bounds = observation.bounds_of(plan, extremes)
     result = Calibration(plan, limits.within_limits(plan, bounds, evaluate, limits.MARGIN), tuning)
     if effort == "best":
+        del evaluate  # It holds copies of the weights.
         result = best.improve(runner, result, samples, summaries)
     plan = widths.learn_scales(result.plan, result.tuning)
     examples = dataclasses.replace(

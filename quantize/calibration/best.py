@@ -13,7 +13,13 @@ from quantize.calibration import clipping, limits, observation, search
 from quantize.calibration.channels import read_in_training
 from quantize.calibration.equalization import equalize
 from quantize.calibration.judging import Judge, Results
-from quantize.calibration.lockstep import Feed, Lockstep, effort_per_sample, split_feeds
+from quantize.calibration.lockstep import (
+    Feed,
+    Lockstep,
+    effort_per_sample,
+    free_weights,
+    split_feeds,
+)
 from quantize.calibration.logits import centre_logits
 from quantize.calibration.refitting import Refitter
 from quantize.calibration.summaries import Summaries
@@ -52,6 +58,7 @@ def improve(
             summaries[step.outputs[0].name] = summaries[step.tensors[0].name]
     dropped, pinned = read_in_training(program, plan)
     plan = equalize(plan, summaries, evaluate, pinned, tuning)
+    free_weights(source)
     evaluate = observation.evaluator(Runner(program, plan, tuning.values), samples)
     plan = centre_logits(plan, summaries, evaluate, dropped | pinned, tuning)
     bounds = clipping.choose_bounds(plan, summaries, bounds)
@@ -72,13 +79,14 @@ def _fit_layers(
     bounds = limits.within_limits(plan, ranged.bounds, teacher.simulator.evaluate, limits.MARGIN)
     if not held:
         return Calibration(plan, bounds, tuning)
-    student = Lockstep(Runner(program, plan, tuning.values, bounds), fitted + held, judge.tensors)
+    simulated = Runner(program, plan, tuning.values, bounds)
+    student = Lockstep(simulated, fitted + held, judge.tensors)
     # A correction could make a weight negative that a constraint keeps from that.
     signed = {v.tensor for v in program.variables if v.constraint and (v.value >= 0).all()}
     plan = Refitter(plan, teacher, student, len(fitted), signed).run(tuning)
     wanted, given = ([x[len(fitted) :] for x in judge.results(s)] for s in (teacher, student))
-    teacher.close()
-    student.close()
+    free_weights(exact)
+    free_weights(simulated)
     if judge.tensors:
         plain = _results(Runner(program, start.plan, tuning.values, start.bounds), held, judge)
         # Plain ranges fit the held-out samples snugly, which flatters them, most where few are.
@@ -140,5 +148,5 @@ def _results(runner: Runner, feeds: list[Feed], judge: Judge) -> Results:
     lockstep = Lockstep(runner, feeds, judge.tensors)
     for step in runner.cover.steps:
         lockstep.run(step)
-    lockstep.close()
+    free_weights(runner)
     return judge.results(lockstep)

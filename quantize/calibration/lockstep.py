@@ -55,6 +55,12 @@ def split_feeds(
     return feeds
 
 
+def free_weights(runner: Runner) -> None:
+    """Drops the simulators' copies of the weights now: a cycle would keep them for long."""
+    while runner._simulators:
+        vars(runner._simulators.popitem()[1]).clear()
+
+
 def effort_per_sample(
     program: Program, plan: Plan, summaries: Summaries, evaluate: Evaluator
 ) -> float:
@@ -125,8 +131,3 @@ class Lockstep:
         for _, values in self._batches:
             for name in self._expiring.get(step, ()):
                 values.pop(name, None)
-
-    def close(self) -> None:
-        """Frees the simulators' copies of the weights now: a cycle would keep them for long."""
-        for simulator, _ in self._batches:
-            vars(simulator).clear()
