@@ -11,7 +11,7 @@ from absl import flags
 from graph_transforms import commands
 from quantize import settings, storage
 from quantize.cli import options, running
-from quantize.errors import ModelError, QuantizeError
+from quantize.errors import DataError, ModelError, QuantizeError
 
 USAGE = """
 usage: quantize convert --model=model.keras --data=samples.npz --output=model.tflite
@@ -68,7 +68,10 @@ def _export_keywords(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def run(values: flags.FlagValues) -> None:
-    commands.require(values, "model", "data", "output")
+    commands.require(values, "model", "output")
+    # A graph with trained ranges, or a saved quantized model, converts without samples.
+    if values.finetune_steps or values.report or options.threshold_keywords(values):
+        commands.require(values, "data")
     loading, exporting = options.model_keywords(values), _export_keywords(values)
     images = options.image_keywords(values, values.data, values.validation_data)
     running.check_paths(
@@ -83,18 +86,22 @@ def run(values: flags.FlagValues) -> None:
         from quantize.litert.exporting import export
         from quantize.training.distillation import distill
 
-        data = held_out = options.read_data(values.data, values.max_samples, images)
+        data = held_out = None
+        if values.data:
+            data = held_out = options.read_data(values.data, values.max_samples, images)
         if values.validation_data:
             held_out = options.read_data(values.validation_data, inspection.MAX_SAMPLES, images)
         qmodel = _saved(values) or _prepared(values, data, held_out, keywords)
-        held_out.fit_to(qmodel.program.inputs, qmodel.program.batch_size)  # Before any writing.
+        if held_out is not None:  # Before any writing.
+            held_out.fit_to(qmodel.program.inputs, qmodel.program.batch_size)
         if values.finetune_steps:
             print(distill(qmodel, data, steps=values.finetune_steps))
         report = export(qmodel, values.output, c_array=values.c_array, **exporting)
         print(report)
         if values.save_recipe:
             settings.save_recipe(qmodel.plan.settings.rules, values.save_recipe)
-        _summarize(values, qmodel, held_out, report.bytes)
+        if held_out is not None:
+            _summarize(values, qmodel, held_out, report.bytes)
 
 
 def _saved(values: flags.FlagValues) -> Any:
@@ -115,7 +122,12 @@ def _prepared(values: flags.FlagValues, data: Any, held_out: Any, keywords: dict
     if limits := options.threshold_keywords(values):
         limits |= {"validation_data": held_out, "export_options": _export_keywords(values)}
         keywords = keywords | {"rules": choose_widths(values.model, data, **limits, **keywords)}
-    return prepare(values.model, data, **keywords)
+    try:
+        return prepare(values.model, data, **keywords)
+    except DataError as error:
+        if data is None:
+            raise commands.UsageError(f"--data must be given. {error}") from None
+        raise
 
 
 def _summarize(values: flags.FlagValues, qmodel: Any, data: Any, size: int) -> None:

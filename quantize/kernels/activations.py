@@ -142,11 +142,13 @@ def _fake_quant(node: Node, b: Builder) -> Tensor:
         low, high = node.attr("min"), node.attr("max")
     else:
         low, high = (constant(value, "range").item() for value in node.inputs[1:])
-    # The op shifts its range until zero is one of its levels.
-    levels = 2 ** node.attr("num_bits") - 1 - node.attr("narrow_range")
-    scale = max(high - low, _TINY) / levels
-    low = -scale * float(np.clip(math.floor(-low / scale + 0.5), 0, levels))
-    high, bits = low + levels * scale, 8 if node.attr("num_bits") <= 8 else 16
+    # The op shifts its range until zero is one of its levels. Float32 decides which on a tie.
+    first = node.attr("narrow_range")
+    levels = 2 ** node.attr("num_bits") - 1 - first
+    scale = np.maximum(np.float32(high) - np.float32(low), np.float32(_TINY)) / np.float32(levels)
+    zero = math.floor(float(np.float32(first) - np.float32(low) / scale) + 0.5) - first
+    low = -float(scale) * min(max(zero, 0), levels)
+    high, bits = low + levels * float(scale), 8 if node.attr("num_bits") <= 8 else 16
     if bits == 16:
         high = max(-low * (32767 / 32768), high)
         low = -high * (32768 / 32767)

@@ -14,9 +14,10 @@ from graph_transforms.attributes import Shape
 from graph_transforms.graph import Node, Value
 from quantize.kernels.expressions import Expr, call, literal, named, vector
 from quantize.kernels.steps import Operand, Step, Tensor
-from quantize.kernels.table import KERNELS
+from quantize.kernels.table import KERNELS, RangeRule
 
 Size = int | Expr
+_MICRO_MOVES_MASKS = ("IDENTITY", "RESHAPE", "STRIDED_SLICE", "SLICE")
 
 
 class Declined(Exception):
@@ -176,6 +177,11 @@ class Builder:
         activation: str | None = None,
         **attrs: Any,
     ) -> list[Tensor]:
+        is_moving_mask = dtype == "bool" and KERNELS[kernel].rule is RangeRule.FOLLOWS
+        if is_moving_mask and self.target == "tflite-micro" and kernel not in _MICRO_MOVES_MASKS:
+            numbers = self.emit("CAST", inputs[0], dtype="int32", to="int32")
+            moved = self.emit_many(kernel, [numbers, *inputs[1:]], shapes, "int32", **attrs)
+            return [self.emit("NOT_EQUAL", y, literal(0), dtype="bool") for y in moved]
         stem = f"{self.nodes[0].name}#{len(self.steps)}"
         names = [stem] if len(shapes) == 1 else [f"{stem}.{i}" for i in range(len(shapes))]
         dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype

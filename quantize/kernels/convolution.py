@@ -117,6 +117,13 @@ def _transposed_objection(step: Step, target: str) -> str | None:
     is_flat = 1 in step.outputs[0].shape[1:3]
     if target == "ethos-u" and (max(strides) > 2 or (strides[0] != strides[1] and not is_flat)):
         return "a transposed convolution's strides are 1x1 or 2x2"
+    sizes = zip(
+        step.tensors[0].shape[1:3], step.outputs[0].shape[1:3], strides, step.attrs["window"]
+    )
+    for old, new, stride, window in sizes:
+        extra = window - stride if step.attrs["padding"] == "VALID" else 0
+        if target == "ethos-u" and old and new and new != old * stride + extra:
+            return "a transposed convolution has no output padding"
     return None
 
 
@@ -300,6 +307,7 @@ def _conv_transpose_2d(
         padding=node.attr("padding"),
         stride_h=stride_h,
         stride_w=stride_w,
+        window=tuple(window[:2]),
     )
     return y, epilogue
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node
-from quantize.kernels.builder import Builder, Declined, constant, known, lowers, shape_of
+from quantize.kernels.builder import Builder, Declined, constant, known, lowers, product, shape_of
 from quantize.kernels.expressions import call, literal, vector
 from quantize.kernels.steps import Operand, Step, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
@@ -122,6 +122,11 @@ def _strided_slice(node: Node, b: Builder) -> Tensor:
     whole = [count] * (x.rank - (count - len(new) - (dots < count)))
     entries = [*range(dots), *whole, *range(dots + 1, count)]
     per_axis = [i for i in entries if i not in new]
+    # The small targets slice 4 axes, so last axes that are taken whole go through as one.
+    is_merged = b.target != "litert" and x.rank > 4 and set(per_axis[3:]) == {count}
+    if is_merged:
+        sizes, per_axis = b.sizes(x), per_axis[:4]
+        x = b.reshape(x, [*sizes[:3], product(sizes[3:])])
     bounds = [
         call("gather", call("concat", b.index(value, "slice"), [default]), per_axis)
         for value, default in zip(node.inputs[1:], (0, 0, 1))
@@ -139,7 +144,13 @@ def _strided_slice(node: Node, b: Builder) -> Tensor:
         raise Declined("on ethos-u, a slice's strides are positive")
     result = [i for i in entries if i == count or i in new or not is_set("shrink_axis", i)]
     shape = tuple(size for i, size in zip(result, shape_of(node.output())) if i not in new)
-    y = b.emit("STRIDED_SLICE", x, *bounds, shape=shape, **masks)
+    if is_merged:
+        y = b.emit(
+            "STRIDED_SLICE", x, *bounds, shape=(*shape[: 3 - len(sizes)], x.shape[3]), **masks
+        )
+        y = b.reshape(y, [*b.sizes(y)[:-1], *sizes[3:]])
+    else:
+        y = b.emit("STRIDED_SLICE", x, *bounds, shape=shape, **masks)
     for axis, i in enumerate(result):
         y = expand_dims(b, y, axis) if i in new else y
     return y

@@ -41,6 +41,13 @@ def _select(node: Node, b: Builder) -> Tensor:
         rows = [-1] + [1] * (rank - 1)
         is_tensor = isinstance(condition, Tensor)
         condition = b.reshape(condition, rows) if is_tensor else call("reshape", condition, rows)
+    dtype = b.tensor(node.output()).dtype
+    if b.target == "tflite-micro" and dtype == "int32" and isinstance(condition, Tensor):
+        # Its SELECT_V2 takes quantized values only.
+        x, y = choices
+        gap = b.like(node, "SUB", x, y) if Tensor in map(type, choices) else call("Sub", x, y)
+        is_chosen = b.emit("CAST", condition, dtype=dtype, to=dtype)
+        return b.like(node, "ADD", b.like(node, "MUL", is_chosen, gap), y)
     if b.has("SELECT_V2") or isinstance(condition, Tensor):
         return b.like(node, "SELECT_V2", condition, *choices)
     # With a constant condition, products with ones and zeros select as well.

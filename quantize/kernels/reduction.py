@@ -129,9 +129,13 @@ def reduce(
     shape = tuple(
         1 if i in axes else n for i, n in enumerate(x.shape) if keep_dims or i not in axes
     )
-    is_deep = x.rank - 1 in axes and 1 not in x.shape[-3:] and x.rank > 3
-    if b.target == "ethos-u" and kernel == "MEAN" and is_deep:
-        # It averages over depth only where another axis has one element.
+    if kernel == "REDUCE_ANY" and not b.has(kernel):
+        none = reduce(b, "REDUCE_ALL", b.emit("LOGICAL_NOT", x), axes, keep_dims)
+        return b.emit("LOGICAL_NOT", none)
+    is_deep = x.rank == 4 and 3 in axes and 1 not in x.shape[1:]
+    is_batch = x.rank > 4 or (x.rank == 4 and x.shape[0] not in (1, None))
+    if b.target == "ethos-u" and kernel == "MEAN" and (is_deep or is_batch):
+        # It averages one image, and over depth only where another axis has one element.
         sizes = b.sizes(x)
         kept = [i for i in range(x.rank) if i not in axes]
         rows = [1, product([sizes[i] for i in kept]), product([sizes[i] for i in axes]), 1]

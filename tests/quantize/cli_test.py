@@ -207,7 +207,7 @@ print([main(["quantize", *line.split()]) for line in lines], "tensorflow" in sys
 
     @parameterized.parameters(
         ("convrt", [], "Did you mean 'convert'"),
-        ("convert", ["--model=a"], "--data and --output must be given"),
+        ("convert", ["--model=a"], "--output must be given"),
         ("convert", ["model.keras"], "Unexpected argument 'model.keras'"),
         ("convert", ["--weight_bits=9"], "weight_bits"),
         ("convert", ["--min_accuracy=90"], "min_accuracy"),

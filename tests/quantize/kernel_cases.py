@@ -262,6 +262,7 @@ case("reshape", lambda x: tf.squeeze(tf.reshape(x, [-1, 1, 48, 4]), 1)[..., None
 case("transpose", lambda x: tf.transpose(x, [0, 3, 1, 2]), "TRANSPOSE")
 case("slice", lambda x: tf.slice(x, [0, 1, 2, 0], [-1, 3, -1, 2]), "SLICE")
 case("strided_slice", lambda x: x[:, 1:-1:2, None, ..., 1], "STRIDED_SLICE")
+case("slice_frames", lambda x: x[:, 1], "STRIDED_SLICE", (3, 4, 5, 2))
 case("slice_backwards", lambda x: x[:, ::-1, -1], "STRIDED_SLICE")
 case("split", lambda x: tf.split(x, 2, -1), "SPLIT")
 case("split_sizes", lambda x: tf.split(x, [1, -1, 2], 1), "SPLIT_V")

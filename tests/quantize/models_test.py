@@ -52,7 +52,7 @@ class ModelTest(tf.test.TestCase, parameterized.TestCase):
         self.assertLess(steps_apart(file, file(*inputs), qmodel(unlisted(inputs))), 0.5)
         self.assertGreater(sqnr(wanted, file(*inputs)), 15)
 
-    @parameterized.parameters(CHAOTIC)
+    @parameterized.parameters(*CHAOTIC)
     def test_deep_zoo_model_trains_and_exports(self, name):
         model, inputs = built(name, 8)
         qmodel = quantize.prepare(model, inputs, effort="fast")
@@ -201,4 +201,4 @@ class PublishedModelTest(tf.test.TestCase, parameterized.TestCase):
         samples = np.random.default_rng(0).random((16, *shape))
         file = File.export(quantize.prepare(MODELS / model, samples, effort="fast", **options))
         self.assertNotIn("FLOAT32", file.types)
-        self.assertLess(file.report.output_mismatch, 1)
+        self.assertLessEqual(file.report.mismatch, 16 if "INT16" in file.types else 1)

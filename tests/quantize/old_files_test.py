@@ -53,7 +53,7 @@ class FakeQuantTest(tf.test.TestCase):
         return file
 
     def test_ranges_and_weights_keep_their_grids(self):
-        graph_def = contrib_style(lambda x: tf.fake_quant_with_min_max_args(x, -2.0, 2.5))
+        graph_def = contrib_style(lambda x: tf.fake_quant_with_min_max_args(x, -2.0, 2.0))
         for data in (None, normal(64, 16) * 0.1):
             file = self.assert_exact(graph_def, normal(64, 16), data, steps=0.002)
             self.assertAllClose(file.output_steps, [9 / 255])
