@@ -207,7 +207,7 @@ def _convolve(
                 b, x, weights, shape, epilogue, strides=short, rates=rates, padding=padding
             )
             for axis, stride, taken in zip((1, 2), strides, short):
-                x = layout.slice_axis(b, x, axis, range(0, *known(x.shape[axis]), stride // taken))
+                x = layout.slice_axis(b, x, axis, range(*known(0, x.shape[axis], stride // taken)))
             return x
     if not isinstance(padding, str):
         x, padding = layout.pad(b, x, [[0, 0], *padding, [0, 0]]), "VALID"

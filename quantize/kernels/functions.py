@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -103,8 +104,8 @@ def _uniform(value: Value) -> float | None:
     return array.flat[0].item() if array is not None and is_uniform else None
 
 
-def _probe(function: Expr, x: np.ndarray, parameter: float = 0.0) -> np.ndarray:
-    def read(name: str) -> np.ndarray:
+def _probe(function: Expr, x: Any, parameter: float = 0.0) -> np.ndarray:
+    def read(name: str) -> Any:
         return x if name == "x" else np.float32(parameter * (1 + 0.37 * int(name)))
 
     return Evaluator(read)(function).numpy()
@@ -135,7 +136,7 @@ def _identify(function: Expr, has_parameters: bool) -> tuple[str, dict[str, bool
     return "PRELU", {}
 
 
-def _lower(cone: Cone, name: str, attrs: dict[str, bool], b: Builder) -> Tensor:
+def _lower(cone: Cone, name: str, attrs: dict[str, Any], b: Builder) -> Tensor:
     x = b.tensor(cone.x)
     if name == "SWISH":
         return b.emit("MUL", x, b.emit("LOGISTIC", x))

@@ -131,7 +131,7 @@ def _strided_slice(node: Node, b: Builder) -> Tensor:
         call("gather", call("concat", b.index(value, "slice"), [default]), per_axis)
         for value, default in zip(node.inputs[1:], (0, 0, 1))
     ]
-    masks = {
+    masks: dict[str, Any] = {
         f"{mask}_mask": sum(
             1 << axis
             for axis, i in enumerate(per_axis)
@@ -186,7 +186,7 @@ row(
 def _split(node: Node, b: Builder) -> list[Tensor]:
     data, *parameters = node.inputs[::-1] if node.op == "Split" else node.inputs
     x, count = b.tensor(data), node.attr("num_split")
-    inputs = [x, *(b.index(value, "split") for value in parameters)]
+    inputs: list[Operand] = [x, *(b.index(value, "split") for value in parameters)]
     shapes = [shape_of(node.output(i)) for i in range(count)]
     kernel = "SPLIT" if node.op == "Split" else "SPLIT_V"
     return b.emit_many(kernel, inputs, shapes, x.dtype, num_splits=count)

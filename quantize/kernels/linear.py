@@ -186,7 +186,9 @@ def _matmul(node: Node, b: Builder) -> Tensor:
     if is_swapped:
         left, right, adj_x, adj_y = right, left, not adj_y, not adj_x
     elif not b.region.is_parameter(right) or len(shape_of(right)) != 2:
-        return batch_matmul(b, *b.operands(node.inputs), shape_of(node.output()), adj_x, adj_y)
+        return batch_matmul(
+            b, b.operand(left), b.operand(right), shape_of(node.output()), adj_x, adj_y
+        )
     x = b.move_axis(b.tensor(left), -2, -1) if adj_x else b.tensor(left)
     weights = call("transpose", named(right.name)) if adj_y else named(right.name)
     (units,) = known(shape_of(right)[0 if adj_y else 1])
@@ -234,6 +236,9 @@ def scale_and_shift(node: Node, b: Builder) -> Tensor | None:
         activation=epilogue.activation,
         padding="VALID",
         depth_multiplier=1,
-        **dict.fromkeys(["stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"], 1),
+        stride_h=1,
+        stride_w=1,
+        dilation_h_factor=1,
+        dilation_w_factor=1,
     )
     return epilogue.finish(b, b.move_axis(y if x.rank == 4 else b.reshape(y, sizes), -1, axis))

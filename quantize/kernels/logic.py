@@ -39,8 +39,10 @@ def _select(node: Node, b: Builder) -> Tensor:
     rank = len(shape_of(node.output()))
     if node.op == "Select" and len(shape_of(node.inputs[0])) == 1 < rank:
         rows = [-1] + [1] * (rank - 1)
-        is_tensor = isinstance(condition, Tensor)
-        condition = b.reshape(condition, rows) if is_tensor else call("reshape", condition, rows)
+        if isinstance(condition, Tensor):
+            condition = b.reshape(condition, rows)
+        else:
+            condition = call("reshape", condition, rows)
     dtype = b.tensor(node.output()).dtype
     if b.target == "tflite-micro" and dtype == "int32" and isinstance(condition, Tensor):
         # Its SELECT_V2 takes quantized values only.
@@ -108,8 +110,8 @@ def _cast(node: Node, b: Builder) -> Tensor:
 def _one_hot(node: Node, b: Builder) -> Tensor:
     indices, depth, on, off = node.inputs
     x = b.tensor(indices)
-    classes = literal(range(constant(depth, "depth").item()), x.dtype)
-    shape = (*x.shape, depth.constant.item())
+    count = constant(depth, "depth").item()
+    classes, shape = literal(range(count), x.dtype), (*x.shape, count)
     is_on = b.emit("EQUAL", layout.expand_dims(b, x, x.rank), classes, shape=shape, dtype="bool")
     dtype = b.tensor(node.output()).dtype
     y = b.emit("SELECT_V2", is_on, *b.operands([on, off]), dtype=dtype)

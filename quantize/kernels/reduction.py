@@ -238,7 +238,7 @@ row(
 @lowers("TopKV2")
 def _top_k(node: Node, b: Builder) -> list[Tensor]:
     x, shape = b.tensor(node.inputs[0]), node.output().shape or ()
-    inputs = [x, b.index(node.inputs[1], "count")]
+    inputs = (x, b.index(node.inputs[1], "count"))
     return b.emit_many("TOPK_V2", inputs, [shape, shape], [x.dtype, "int32"])
 
 

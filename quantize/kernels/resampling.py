@@ -162,8 +162,8 @@ def _upsampling(root: Node, b: Builder) -> Claim | None:
             vector(sizes),
             shape=(image.shape[0], *shape, image.shape[3]),
             align_corners=False,
-            # From pixel centres, rounding error cannot land a position on the wrong pixel.
-            half_pixel_centers=True,
+            # From pixel centres, rounding cannot land on the wrong pixel; but that is slower.
+            half_pixel_centers=any(factor & (factor - 1) for factor in factors),
         )
         return b.move_axis(y, -1, channels)
 

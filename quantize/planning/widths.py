@@ -68,8 +68,8 @@ def assign_widths(
     outputs = []
     for i, tensor in enumerate(cover.outputs):
         is_state = i >= len(cover.outputs) - cover.states
-        bits = 16 if is_state else widths.get(tensor, 0) if tensor in pinned else None
-        outputs.append(converted(tensor, bits or settings.activation_bits, (tensor.name,)))
+        wish = 16 if is_state else widths.get(tensor) if tensor in pinned else None
+        outputs.append(converted(tensor, wish or settings.activation_bits, (tensor.name,)))
     return dataclasses.replace(cover, steps=tuple(steps), outputs=tuple(outputs)), widths
 
 
