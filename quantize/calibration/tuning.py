@@ -15,6 +15,8 @@ from quantize.program import Variable
 
 _PREFIX = "tuning/"
 CORRECTION = "correction"  # The role of what is added to weights and biases to offset rounding.
+# A scale moves all of a channel's weights across levels at once, so it must learn slowly.
+_REACH_PACE = 0.1
 
 
 class Tuning:
@@ -34,7 +36,8 @@ class Tuning:
         """Returns a `Step.weight_reach`. Under 8 bits it is worth learning, as a logarithm."""
         if step.weight_bits == 8:
             return self.add("reach", share)
-        return call("Exp", self.add("log_reach", np.log(share), trainable=True))
+        logarithm = self.add("log_reach", np.log(share) / _REACH_PACE, trainable=True)
+        return call("Exp", logarithm * _REACH_PACE)
 
 
 @dataclasses.dataclass(frozen=True)
