@@ -11,6 +11,9 @@ import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2, op_def_pb2
 from tensorflow.python.framework import op_def_registry
 
+from graph_transforms.errors import GraphError
+from graph_transforms.files import MAX_PROTO_BYTES
+
 AttrValue: TypeAlias = attr_value_pb2.AttrValue
 Shape = tuple[int | None, ...]
 
@@ -80,9 +83,11 @@ def is_abridged(tensor: Any) -> bool:
 
 
 def _decode_tensor(proto: Any) -> np.ndarray:
-    if _dtype(proto.dtype) is not tf.string and (content := proto.tensor_content):
-        dims = [d.size for d in proto.tensor_shape.dim]
-        return np.frombuffer(content, _dtype(proto.dtype).as_numpy_dtype).reshape(dims)
+    dtype, dims = _dtype(proto.dtype), [d.size for d in proto.tensor_shape.dim]
+    if dtype is not tf.string and (content := proto.tensor_content):
+        return np.frombuffer(content, dtype.as_numpy_dtype).reshape(dims)
+    if math.prod(dims) * np.dtype(dtype.as_numpy_dtype).itemsize > MAX_PROTO_BYTES:
+        raise ValueError(f"a constant of shape {dims} is over the 2 GB limit")
     return tf.make_ndarray(proto)
 
 
@@ -104,9 +109,14 @@ def decode(attr: AttrValue) -> Any:
     kind = attr.WhichOneof("value")
     if kind is None:
         return []
-    if kind == "list":
-        return [_DECODERS[f.name](item) for f, items in attr.list.ListFields() for item in items]
-    return _DECODERS[kind](getattr(attr, kind))
+    try:
+        if kind == "list":
+            return [_DECODERS[f.name](x) for f, items in attr.list.ListFields() for x in items]
+        return _DECODERS[kind](getattr(attr, kind))
+    except (TypeError, ValueError) as error:
+        raise GraphError(
+            f"The attribute cannot be read ({error}). Export the graph again."
+        ) from None
 
 
 def _field(value: Any) -> tuple[str, Any]:

@@ -5,17 +5,18 @@ TensorFlow is imported only once the command line has been accepted.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import itertools
 import pathlib
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from absl import flags
 
-from graph_transforms import commands, files, recipes
+from graph_transforms import commands, files, paths, recipes
 from graph_transforms.errors import GraphError
 
 _FAILURE_STATUS = 255  # The original tools': compare_graphs needs 1 for "different".
@@ -66,13 +67,15 @@ def _list_transforms() -> None:
         print(f"{name}({keys})" if keys else name, purpose, sep="\n    ")
 
 
-def _check_destination(source: str, destination: str) -> None:
-    given, target = (pathlib.Path(path).expanduser().resolve() for path in (source, destination))
-    is_model_part = target.name.startswith(("saved_model.pb", f"{given.name}.meta"))
-    if target == given or (is_model_part and given in (target.parent, target.with_suffix(""))):
-        raise GraphError(f"{destination} is the input. Write to another path.")
-    if target.is_dir() or not target.parent.is_dir():
-        raise GraphError(f"Cannot write {destination}: give a file in a folder that exists.")
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Puts a file's name before an error about its graph."""
+    try:
+        yield
+    except GraphError as error:
+        if path.rstrip("/") in str(error):
+            raise
+        raise GraphError(f"{path}: {error}") from None
 
 
 def _transform(options: flags.FlagValues, arguments: list[str]) -> None:
@@ -80,7 +83,7 @@ def _transform(options: flags.FlagValues, arguments: list[str]) -> None:
     if not options.list_transforms:
         commands.require(options, "in_graph", "out_graph", "transforms")
         recipes.parse_recipe(options.transforms)
-        _check_destination(options.in_graph, options.out_graph)
+        paths.check_paths(options.in_graph, read=[], write=[options.out_graph])
     commands.import_tensorflow_quietly()
     from graph_transforms import models, pipeline
     from graph_transforms.inspection import drawing
@@ -99,8 +102,9 @@ def _transform(options: flags.FlagValues, arguments: list[str]) -> None:
         raise GraphError(
             f"Give --outputs to freeze {options.in_graph}; summarize_graph lists them."
         )
-    before = model.freeze(inputs, outputs) if model.checkpoint else model.graph_def
-    after = pipeline.run(before, inputs, outputs, calls, print if options.explain else None)
+    with _naming(options.in_graph):
+        before = model.freeze(inputs, outputs) if model.checkpoint else model.graph_def
+        after = pipeline.run(before, inputs, outputs, calls, print if options.explain else None)
     if options.dump_graphviz:
         folder = pathlib.Path(options.dump_graphviz).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
@@ -146,21 +150,22 @@ def summarize_graph(argv: Sequence[str] | None = None) -> int:
         from graph_transforms.inspection import summary
 
         model = models.open_model(options.in_graph)
-        print(*summary.summarize(model, options.in_graph), sep="\n")
+        with _naming(options.in_graph):
+            print(*summary.summarize(model, options.in_graph), sep="\n")
         if options.print_structure:
             print(*summary.structure(model.graph_def), sep="\n")
 
     return commands.run(main, options, _SUMMARIZE_USAGE, argv, _FAILURE_STATUS)
 
 
-def _compare(paths: list[str]) -> int:
-    if len(paths) != 2:
+def _compare(arguments: list[str]) -> int:
+    if len(arguments) != 2:
         raise commands.UsageError("Give the paths of two graphs.")
     commands.import_tensorflow_quietly()
     from graph_transforms import models
     from graph_transforms.inspection import comparison
 
-    found = comparison.differences(*map(models.open_model, paths))
+    found = comparison.differences(*map(models.open_model, arguments))
     lines = list(itertools.islice(found, _MAX_DIFFERENCES))
     if more := sum(1 for _ in found):
         lines.append(f"... and {more} more differences.")

@@ -6,6 +6,7 @@ This module does not import TensorFlow until it is asked to, so `--help` stays q
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import os
 import pathlib
@@ -80,6 +81,8 @@ def run(
     """
     argv = list(sys.argv if argv is None else argv)
     program = pathlib.Path(argv[0]).name
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if _HELP.intersection(argv[1:]):
             print(_help(usage, values), flush=True)
@@ -97,6 +100,9 @@ def run(
         status = failure_status
     except ValueError as error:
         message, status = str(error), failure_status
+    except MemoryError as error:
+        message = f"There is not enough memory; use smaller sizes or fewer samples. {error}".strip()
+        status = failure_status
     except KeyboardInterrupt:
         message, status = "interrupted.", _INTERRUPTED_STATUS
     print(f"{program}: {message}", file=sys.stderr)

@@ -82,7 +82,7 @@ def write_graph(path: PathLike, graph_def: GraphDef, as_text: bool = False) -> N
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Writes a whole file or, on any failure, changes nothing. An OSError names `path`."""
     given = pathlib.Path(path).expanduser()
-    target = given.resolve()
+    target = pathlib.Path(os.path.realpath(given))
     partial = target.parent / f".{secrets.token_hex(8)}.partial"
     try:
         if given.exists() and not given.is_file():  # A pipe or device must not be replaced.

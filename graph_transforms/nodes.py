@@ -229,7 +229,10 @@ class Node:
         if stored is None:
             stored = attributes.default_attrs(self.op).get(name)
         if stored is not None:
-            return stored if isinstance(stored, np.ndarray) else attributes.decode(stored)
+            try:
+                return stored if isinstance(stored, np.ndarray) else attributes.decode(stored)
+            except GraphError as error:
+                raise GraphError(f"Node {self.name!r}, {name!r}: {error}") from None
         if default is _REQUIRED:
             raise GraphError(f"Node {self.name!r} ({self.op}) lacks its attribute {name!r}.")
         return default

@@ -58,6 +58,6 @@ def parse_recipe(text: str) -> list[Step]:
 def parse_shape(text: str) -> tuple[int | None, ...]:
     """Parses "1,224,224,3". A size of -1, ? or None is unknown, and "" is a scalar."""
     items = [item.strip() for item in text.split(",")] if text.strip() else []
-    if not all(re.fullmatch(r"[0-9]{1,18}|-1|\?|None", item) for item in items):
+    if not all(re.fullmatch(r"[0-9]{1,18}|-1|\?|[Nn]one", item) for item in items):
         raise GraphError(f'{text!r} is not a shape: write sizes with commas, as in "-1,28,28,1".')
     return tuple(int(item) if item.isdecimal() else None for item in items)

@@ -23,7 +23,8 @@ RECIPE_VERSION = 1
 def check_choice(what: str, value: Any, choices: Iterable[Any]) -> None:
     choices = list(choices)
     if value not in choices or isinstance(value, float):
-        hint = suggestion(value, map(str, choices)) if isinstance(value, str) else ""
+        words = [choice for choice in choices if isinstance(choice, str)]
+        hint = suggestion(value, words) if isinstance(value, str) else ""
         listed = ", ".join(map(repr, choices))
         raise QuantizeError(f"{what} is {value!r}, but must be one of {listed}.{hint}")
 
@@ -43,8 +44,8 @@ class Rule:
 
     def __post_init__(self) -> None:
         try:
-            re.compile(self.pattern)
-        except (re.error, TypeError) as error:
+            re.search(self.pattern, "")
+        except (re.error, TypeError, OverflowError, RecursionError) as error:
             message = f"The rule {self.pattern!r} is not a regular expression: {error}."
             raise QuantizeError(message) from None
         where = f"In the rule {self.pattern!r},"
@@ -61,7 +62,7 @@ class Rule:
         return {f.name: value for f in fields if (value := getattr(self, f.name)) != f.default}
 
 
-Rules = Iterable[Rule | Mapping[str, Any] | tuple[str, Any]] | str | os.PathLike[str]
+Rules = Iterable[Rule | Mapping[str, Any] | tuple[str, Any]] | str | os.PathLike[str] | None
 _NO_RULE = Rule("")
 
 
@@ -77,7 +78,9 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("weight_bits", self.weight_bits, WEIGHT_BITS)
         check_choice("activation_bits", self.activation_bits, ACTIVATION_BITS)
+        check_choice("per_channel", self.per_channel, [True, False])
         check_choice("target", self.target, TARGETS)
+        check_choice("allow_float", self.allow_float, [True, False])
 
     def rule_for(self, *names: str) -> Rule:
         """Returns the first rule that matches any of a layer's node names, or an empty one."""
@@ -88,7 +91,9 @@ def read_rules(rules: Rules) -> tuple[Rule, ...]:
     """Takes Rules, dicts of their fields, (pattern, dict or "float") pairs, or a recipe's path."""
     if isinstance(rules, str | os.PathLike):
         return load_recipe(rules)
-    if isinstance(rules, Rule) or (isinstance(rules, Mapping) and "pattern" in rules):
+    if rules is None:
+        return ()
+    if not isinstance(rules, Iterable) or (isinstance(rules, Mapping) and "pattern" in rules):
         return (_as_rule(rules),)
     return tuple(map(_as_rule, rules.items() if isinstance(rules, Mapping) else rules))
 
@@ -125,4 +130,5 @@ def load_recipe(path: str | os.PathLike[str]) -> tuple[Rule, ...]:
 
 def save_recipe(rules: Rules, path: str | os.PathLike[str]) -> None:
     recipe = {"version": RECIPE_VERSION, "rules": [rule.to_json() for rule in read_rules(rules)]}
-    write_atomically(path, json.dumps(recipe, indent=2).encode() + b"\n")
+    text = json.dumps(recipe, indent=2, default=lambda number: number.item())  # NumPy's.
+    write_atomically(path, text.encode() + b"\n")

@@ -68,7 +68,10 @@ def _pairs(kind: str, first: dict[str, Any], second: dict[str, Any]) -> Iterator
 
 
 def _graph_differences(where: str, first: Any, second: Any) -> Iterator[str]:
-    tables = ({node.name: node for node in nodes} for nodes in (first, second))
+    tables = [{node.name: node for node in nodes} for nodes in (first, second)]
+    for side, nodes, table in zip(("first", "second"), (first, second), tables):
+        if len(table) < len(nodes):
+            yield f"{where} names repeat in the {side} graph"
     for pair in _pairs(where, *tables):
         if isinstance(pair, str):
             yield pair

@@ -15,7 +15,7 @@ from graph_transforms.graph import Graph, Node
 from graph_transforms.registry import Context, register
 
 _SUFFIX = "__print__"
-_NUMBER = r"\[([-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?)\]"
+_NUMBER = r"\[([-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\]"
 _RECORD = re.compile(rf";([^;\s]+){_SUFFIX};__requant_min_max:{_NUMBER}{_NUMBER}")
 
 

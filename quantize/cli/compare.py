@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from absl import flags
 
-from graph_transforms import commands
+from graph_transforms import commands, paths
 from quantize.cli import options, running
 from quantize.errors import QuantizeError
 
@@ -28,8 +28,9 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     commands.require(values, "model", "tflite", "data")
-    keywords, images = options.model_keywords(values), options.image_keywords(values, values.data)
-    running.check_paths(values.model, read=[values.tflite, values.data], write=[values.report])
+    keywords, limits = options.model_keywords(values), options.threshold_keywords(values)
+    paths.check_paths(values.model, read=[values.tflite, values.data], write=[values.report])
+    images = options.image_keywords(values, values.data)
     with running.working_on(values.model):
         from quantize.inspection import compare
 
@@ -38,5 +39,5 @@ def run(values: flags.FlagValues) -> None:
     print(comparison.to_json() if values.json else comparison)
     if values.report:
         comparison.save_html(values.report)
-    if missed := comparison.misses(**options.threshold_keywords(values)):
+    if missed := comparison.misses(**limits):
         raise QuantizeError(f"{values.tflite}: {' '.join(missed)}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from absl import flags
 
-from graph_transforms import commands
+from graph_transforms import commands, paths
 from quantize import settings, storage
 from quantize.cli import options, running
 from quantize.errors import DataError, ModelError, QuantizeError
@@ -73,12 +73,12 @@ def run(values: flags.FlagValues) -> None:
     if values.finetune_steps or values.report or options.threshold_keywords(values):
         commands.require(values, "data")
     loading, exporting = options.model_keywords(values), _export_keywords(values)
-    images = options.image_keywords(values, values.data, values.validation_data)
-    running.check_paths(
+    paths.check_paths(
         values.model,
         read=[values.data, values.validation_data, values.recipe],
         write=[values.output, values.c_array, values.report, values.save_recipe],
     )
+    images = options.image_keywords(values, values.data, values.validation_data)
     keywords = loading | options.width_keywords(values)
     keywords |= options.given(values, "effort", "allow_float", "max_samples")
     with running.working_on(values.model):
@@ -95,7 +95,10 @@ def run(values: flags.FlagValues) -> None:
         if held_out is not None:  # Before any writing.
             held_out.fit_to(qmodel.program.inputs, qmodel.program.batch_size)
         if values.finetune_steps:
-            print(distill(qmodel, data, steps=values.finetune_steps))
+            # Training gains from more samples than calibration needs, so `distill` reads the file.
+            is_file = os.path.isfile(os.path.expanduser(values.data))
+            samples = values.data if is_file and not values["max_samples"].present else data
+            print(distill(qmodel, samples, steps=values.finetune_steps))
         report = export(qmodel, values.output, c_array=values.c_array, **exporting)
         print(report)
         if values.save_recipe:

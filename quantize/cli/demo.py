@@ -8,6 +8,7 @@ from typing import Any
 
 from absl import flags
 
+from graph_transforms import paths
 from quantize.cli import running
 
 USAGE = """
@@ -67,7 +68,7 @@ def _fit(model: Any, data: Any, description: str, epochs: int, learning_rate: fl
 
 
 def run(values: flags.FlagValues) -> None:
-    running.check_paths(None, read=[], write=[values.output, values.report])
+    paths.check_paths(None, read=[], write=[values.output, values.report])
     with running.working_on(None), tempfile.TemporaryDirectory() as folder:
         from quantize.inspection import Comparison, compare
         from quantize.litert.exporting import export

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import pathlib
-from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
 
 from graph_transforms.commands import UsageError
+from graph_transforms.recipes import parse_shape
 from quantize import settings
-
-_OPEN_SIZES = ("none", "?", "-1")
 
 
 def define_model(values: flags.FlagValues) -> None:
@@ -141,7 +140,11 @@ def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
 
 
 def threshold_keywords(values: flags.FlagValues) -> dict[str, Any]:
-    return given(values, "max_bytes", "max_changed", "min_accuracy", "min_sqnr")
+    limits = given(values, "max_bytes", "max_changed", "min_accuracy", "min_sqnr")
+    for name, limit in limits.items():
+        if isinstance(limit, float) and math.isnan(limit):  # No figure would ever miss it.
+            raise UsageError(f"--{name} must be a number.")
+    return limits
 
 
 def shapes(values: flags.FlagValues, flag: str) -> Any:
@@ -149,7 +152,7 @@ def shapes(values: flags.FlagValues, flag: str) -> Any:
     parts = [text.rpartition("=") for text in values[flag].value or ()]
     names = [name for name, _, _ in parts]
     try:
-        found = [_shape(text.strip("[]() ").split(",")) for _, _, text in parts]
+        found = [_shape(text) for _, _, text in parts]
     except ValueError:
         raise UsageError(f"Write --{flag} as 1,49,10 or NAME=1,49,10, once an input.") from None
     if any(names) and not all(names):
@@ -157,9 +160,9 @@ def shapes(values: flags.FlagValues, flag: str) -> Any:
     return dict(zip(names, found)) if any(names) else found or None
 
 
-def _shape(sizes: Sequence[str]) -> tuple[int | None, ...]:
-    shape = tuple(None if n.strip().lower() in _OPEN_SIZES else int(n) for n in sizes if n)
-    if any(size is not None and size < 1 for size in shape):
+def _shape(text: str) -> tuple[int | None, ...]:
+    shape = parse_shape(text.strip("[]() ").removesuffix(","))  # Also as Python prints one.
+    if 0 in shape:
         raise ValueError(shape)
     return shape
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import os
 import pathlib
@@ -47,9 +48,10 @@ def collect(data: Any, max_samples: int) -> Collected:
     if isinstance(data, Samples):
         data = (list(data.inputs), data.labels)
     if isinstance(data, str | os.PathLike):
-        with _naming(os.fspath(data)):
-            return Collected(files.read_arrays(pathlib.Path(data)), max_samples, os.fspath(data))
-    return Collected(data() if callable(data) else data, max_samples)
+        path = os.path.expanduser(data)
+        with _naming(path):
+            return Collected(files.read_arrays(pathlib.Path(path)), max_samples, path)
+    return Collected(data() if _is_factory(data) else data, max_samples)
 
 
 class Collected:
@@ -195,6 +197,15 @@ def _naming(path: str | None) -> Iterator[None]:
         if path is None:
             raise
         raise DataError(f"{path}: {error}") from error.__cause__
+
+
+def _is_factory(data: Any) -> bool:
+    """Tells a function that makes data, as the converter takes, from a model given by mistake."""
+    try:
+        inspect.signature(data).bind()
+    except (TypeError, ValueError):
+        return False
+    return not isinstance(data, tf.Module) and not hasattr(data, "layers")
 
 
 def _is_indexed(data: Any) -> bool:

@@ -13,7 +13,10 @@ import numpy as np
 
 from quantize.errors import DataError
 
-_READ_ERRORS = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+_READ_ERRORS = (
+    *(ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error),
+    *(tokenize.TokenError, SyntaxError, TypeError, RuntimeError, OverflowError),  # A bad header.
+)
 
 
 class Archive(dict[str, np.ndarray]):
@@ -27,14 +30,17 @@ def read_arrays(path: pathlib.Path) -> np.ndarray | Archive:
     if path.is_dir():
         raise DataError(
             "This is a folder. For images, state their size and scaling with "
-            "quantize.data.read_images; otherwise give an .npy or .npz file."
+            "quantize.read_images; otherwise give an .npy or .npz file."
         )
     with _readable():
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
-            return Archive({key: _member(loaded, key) for key in loaded.files})
+            archive = Archive({key: _member(loaded, key) for key in loaded.files})
+    if not archive:
+        raise DataError("This file holds no arrays. Save the samples with numpy.savez(path, x=x).")
+    return archive
 
 
 def _member(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
@@ -51,6 +57,11 @@ def _member(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
 def _readable() -> Iterator[None]:
     try:
         yield
+    except MemoryError as error:
+        raise DataError(
+            f"This does not fit in memory ({error}). Save fewer samples, or use an .npy file, "
+            "which is read in place."
+        ) from error
     except _READ_ERRORS as error:
         # NumPy takes any unknown content for a pickle, and advises loading it as one.
         is_foreign = "pickle" in str(error) or "Python objects" in str(error)

@@ -20,7 +20,7 @@ def read_images(
     size: tuple[int, int],
     channels: int,
     scale_to: tuple[float, float],
-    max_samples: int,
+    max_samples: int = 1024,
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Reads a seeded choice of the images in a folder and its subfolders.
 
@@ -45,7 +45,7 @@ def read_images(
         raise DataError(f"The image size must be a positive height and width, not {size}.")
     if len(scale_to) != 2 or not np.isfinite(scale_to).all() or scale_to[0] == scale_to[1]:
         raise DataError(f"Scale images to two different numbers, such as (0, 1), not {scale_to}.")
-    root = pathlib.Path(folder)
+    root = pathlib.Path(os.path.expanduser(folder))
     paths = _image_paths(root)
     chosen = [paths[index] for index in choose(len(paths), max_samples)]
     low, high = scale_to

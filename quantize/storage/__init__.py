@@ -6,12 +6,18 @@ import json
 import os
 import pathlib
 import zipfile
+import zlib
 from typing import TYPE_CHECKING, Any
 
 from quantize.storage import registration
 
 if TYPE_CHECKING:
     from quantize.simulation.model import QuantizedModel
+
+_READ_ERRORS = (
+    *(OSError, EOFError, KeyError, ValueError, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error),
+)
 
 
 def load(path: Any) -> QuantizedModel | None:
@@ -22,8 +28,8 @@ def load(path: Any) -> QuantizedModel | None:
     try:
         with zipfile.ZipFile(file) as archive:
             config = json.loads(archive.read("config.json"))
-    except (OSError, KeyError, ValueError, zipfile.BadZipFile):
-        return None
+    except _READ_ERRORS:
+        return None  # Reading it as a float model names the fault.
     if not isinstance(config, dict) or config.get("registered_name") != registration.NAME:
         return None
     from quantize.sources import keras_files

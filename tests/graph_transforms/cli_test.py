@@ -119,11 +119,36 @@ class CliTest(support.TransformTest, parameterized.TestCase):
         self.assertIn(f"{self.source} is not a GraphDef", text)
 
     def test_bad_paths(self):
-        self.assertIn("is the input", self.transform(out_graph=self.source)[1])
+        self.assertIn("is an input", self.transform(out_graph=self.source)[1])
         self.assertIn("does not exist", self.transform(in_graph=self.folder / "none.pb")[1])
         self.assertIn("folder that exists", self.transform(out_graph=self.folder / "a" / "b")[1])
         os.truncate(self.source, 2**31)
         self.assertIn("2 GB", self.transform()[1])
+
+    def test_no_part_of_a_checkpoint_is_the_output(self):
+        parts = [self.folder / f"m.{end}" for end in ("meta", "index", "data-00000-of-00001")]
+        for path in (*parts, self.folder / "checkpoint"):
+            path.touch()
+        for source in (self.folder, self.folder / "checkpoint", self.folder / "m", *parts):
+            for part in parts:
+                self.assertIn("is an input", self.transform(in_graph=source, out_graph=part)[1])
+
+    @parameterized.parameters(
+        ({"tensor_content": b"abcd", "tensor_shape": {"dim": [{"size": 3}]}}, "reshape"),
+        ({"float_val": [1], "tensor_shape": {"dim": [{"size": 10**12}]}}, "2 GB"),
+        ({"dtype": 0}, "DType"),
+    )
+    def test_a_damaged_constant_is_named(self, fields, cause):
+        attrs = {"dtype": {"type": 1}, "value": {"tensor": {"dtype": 1, **fields}}}
+        gt.write_graph(self.source, v1.GraphDef(node=[{"name": "w", "op": "Const", "attr": attrs}]))
+        status, text = self.transform(transforms="quantize_weights(minimum_size=1)")
+        self.assertEqual(status, 255)
+        self.assertRegex(text, f"in.pb: .*Node 'w', 'value': .*{cause}")
+
+    def test_a_repeated_node_is_a_difference(self):
+        self.graph_def.node.append(self.graph_def.node[0])
+        gt.write_graph(self.target, self.graph_def)
+        self.assertEqual(call("compare_graphs", self.source, self.target)[0], 1)
 
     @parameterized.parameters(OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt())
     def test_failed_write_leaves_the_old_file(self, failure):
