@@ -6,6 +6,7 @@ from graph_transforms.graph import Node
 from quantize.kernels import (  # noqa: F401 (each adds its rows)
     activations,
     arithmetic,
+    compositions,
     convolution,
     einsum,
     functions,

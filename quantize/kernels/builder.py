@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from graph_transforms.attributes import Shape
-from graph_transforms.graph import Node, Value
+from graph_transforms.graph import Graph, Node, Value
 from quantize.kernels.expressions import Expr, call, literal, named, vector
 from quantize.kernels.steps import Operand, Step, Tensor
 from quantize.kernels.table import KERNELS, RangeRule
@@ -26,6 +26,8 @@ class Declined(Exception):
 
 class Region(Protocol):
     """What rules may ask about the part of the graph that is being planned."""
+
+    graph: Graph
 
     def is_static(self, value: Value) -> bool:
         """Says whether a value is fixed once the weights and the input shapes are."""

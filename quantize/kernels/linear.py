@@ -73,7 +73,7 @@ def absorb_epilogue(b: Builder, axis: int, trailing: Sequence[int] = ()) -> Epil
         if node.op == "Identity":
             passed.append(node)
             may_move = False
-        elif link := _link(b, node, value, axis, trailing):
+        elif (link := _link(b, node, value, axis, trailing)) and not _is_mask(link):
             epilogue.links.append(link)
             take(node)
         elif may_move and (moved := _moved_axis(b, node, value, axis)) is not None:
@@ -86,6 +86,14 @@ def absorb_epilogue(b: Builder, axis: int, trailing: Sequence[int] = ()) -> Epil
             break
         value = node.output()
     return epilogue
+
+
+def _is_mask(link: affine.Link) -> bool:
+    """Says whether a link adds a mask. ADD can clip that to what matters; a bias cannot be."""
+    if link.kind not in ("add", "sub") or (terms := link.operands[0].constant) is None:
+        return False
+    terms = terms if link.kind == "add" else -terms
+    return bool(terms.min() < MASKED and terms.max() == 0)
 
 
 def _link(
@@ -221,7 +229,7 @@ def scale_and_shift(node: Node, b: Builder) -> Tensor | None:
     scales = [v for link in links if link.kind in ("mul", "div", "norm") for v in link.operands]
     if first.kind != "norm" and all(set(shape_of(v)) <= {1} for v in scales):
         # MUL can clip the huge factor of a mask to what matters; a weight cannot be clipped.
-        is_mask = any(v.constant is not None and v.constant.item() < MASKED for v in scales)
+        is_mask = any(v.constant is not None and abs(v.constant.item()) > -MASKED for v in scales)
         if len(links) < 2 or is_mask:
             return None
     x = b.move_axis(b.tensor(data[0]), axis, -1)

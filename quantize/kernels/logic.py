@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from graph_transforms.graph import Node
+from graph_transforms.graph import Node, Value, reachable
 from quantize.kernels import layout
-from quantize.kernels.builder import Builder, Declined, constant, lowers, shape_of
+from quantize.kernels.builder import (
+    Builder,
+    Claim,
+    Declined,
+    Region,
+    constant,
+    lowers,
+    recognises,
+    shape_of,
+)
 from quantize.kernels.expressions import call, literal
 from quantize.kernels.steps import Operand, Step, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
@@ -43,6 +52,10 @@ def _select(node: Node, b: Builder) -> Tensor:
             condition = b.reshape(condition, rows)
         else:
             condition = call("reshape", condition, rows)
+    return select(b, node, condition, *choices)
+
+
+def select(b: Builder, node: Node, condition: Operand, *choices: Operand) -> Tensor:
     dtype = b.tensor(node.output()).dtype
     if b.target == "tflite-micro" and dtype == "int32" and isinstance(condition, Tensor):
         # Its SELECT_V2 takes quantized values only.
@@ -66,9 +79,10 @@ def _integer_grid(step: Step) -> tuple[float, int]:
 
 
 # Whole numbers as real values with a scale of one: bytes at 8 bits, and all else at 16.
+# A real input is rounded to them.
 row(
     "FROM_INTEGER",
-    lambda x: tf.cast(x, tf.float32),
+    lambda x: tf.round(x) if x.dtype.is_floating else tf.cast(x, tf.float32),
     (1, 1),
     RangeRule.FIXED,
     fixed=_integer_grid,
@@ -79,17 +93,56 @@ row(
 _MOVES = {"Reshape", "ExpandDims", "Squeeze", "Transpose", "Slice", "StridedSlice", "Identity"}
 
 
-def _holds_integers(node: Node) -> bool:
+_ALMOST_HALF = 0.49  # A half would leave a whole number on a tie.
+
+
+def _holds_integers(node: Node, b: Builder) -> bool:
     """Says whether a real tensor's codes are the integers that it was cast from."""
     while node.op in _MOVES or node.op == "ResizeNearestNeighbor":
         node = node.inputs[0].node
     is_cast = node.op == "Cast" and node.attr("SrcT") in (tf.int32, tf.int64)
-    return is_cast and node.inputs[0].node.op != "Placeholder"
+    return is_cast and not b.tensor(node.inputs[0]).is_real
+
+
+def final_readers(node: Node, region: Region) -> list[Node]:
+    """Returns the nodes that read a node's result, past those that only move its values."""
+
+    def moves(node: Node) -> list[Node]:
+        return [reader for reader in region.readers(node.output()) if reader.op in _MOVES]
+
+    readers = (r for move in reachable([node], moves) for r in region.readers(move.output()))
+    return [reader for reader in readers if reader.op not in _MOVES]
+
+
+def _is_result(cast: Node, b: Builder) -> bool:
+    """Says whether nothing computes with a cast's integers, so that one more or less is noise."""
+    return all(reader is b.region.graph.sink for reader in final_readers(cast, b.region))
+
+
+def _nearest_integers(b: Builder, x: Tensor, dtype: str) -> Tensor:
+    return b.emit("CAST", b.emit("FROM_INTEGER", x), dtype=dtype, to=dtype)
+
+
+@recognises("Cast")
+def _cast_back(root: Node, b: Builder) -> Claim | None:
+    """Takes a cast to integers with the rounding before it, or with the cast that it undoes."""
+    before, dtype = root.inputs[0].node, root.attr("DstT")
+    if not dtype.is_integer or root.inputs[0].dtype != tf.float32:
+        return None
+    if before.op == "Cast" and before.attr("SrcT").is_integer:
+        return Claim([before, root], lambda _, b: _cast(root, b, before.inputs[0]))
+    if before.op in ("Round", "Rint") and _is_result(root, b):
+        return Claim(
+            [before, root],
+            lambda _, b: _nearest_integers(b, b.tensor(before.inputs[0]), dtype.name),
+        )
+    return None
 
 
 @lowers("Cast")
-def _cast(node: Node, b: Builder) -> Tensor:
-    x, y = b.tensor(node.inputs[0]), b.tensor(node.output())
+def _cast(node: Node, b: Builder, source: Value | None = None) -> Tensor:
+    source = source or node.inputs[0]
+    x, y = b.tensor(source), b.tensor(node.output())
     if x.dtype == y.dtype:
         return x
     if y.is_real:
@@ -99,11 +152,15 @@ def _cast(node: Node, b: Builder) -> Tensor:
             x = b.emit("MINIMUM", x, literal(32767, x.dtype))
             x = b.emit("MAXIMUM", x, literal(-32768, x.dtype))
         return b.like(node, "FROM_INTEGER", x)
-    if not x.is_real or (y.dtype != "bool" and _holds_integers(node.inputs[0].node)):
+    if not x.is_real or (y.dtype != "bool" and _holds_integers(source.node, b)):
         return b.like(node, "CAST", x, to=y.dtype)
     if y.dtype == "bool":
         return b.like(node, "NOT_EQUAL", x, literal(0.0))
-    raise Declined("it turns real values into indices, which rounding would change")
+    if not _is_result(node, b):
+        raise Declined("it turns real values into indices, which rounding would change")
+    # A cast cuts towards zero, which is rounding after half a step that way.
+    half = b.emit("MAXIMUM", b.emit("MINIMUM", x, literal(_ALMOST_HALF)), literal(-_ALMOST_HALF))
+    return _nearest_integers(b, b.emit("SUB", x, half), y.dtype)
 
 
 @lowers("OneHot")

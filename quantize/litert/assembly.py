@@ -66,7 +66,7 @@ class _Assembler:
         elif step.kernel in _EDGES:
             self.operators.append(Operator(_EDGES[step.kernel], inputs, outputs))
         elif step.kernel == "FROM_INTEGER":
-            code = "QUANTIZE" if step.bits == 8 else "CAST"
+            code = "QUANTIZE" if inputs[0].is_quantized else "CAST"
             self.operators.append(Operator(code, inputs, outputs))
         else:
             inputs = [inputs[i] for i in KERNELS[step.kernel].order or range(len(inputs))]

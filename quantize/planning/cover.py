@@ -12,6 +12,7 @@ from quantize.errors import QuantizeError, UnsupportedError
 from quantize.kernels import LOWERINGS
 from quantize.kernels.builder import RECOGNISERS, Builder, Claim, Declined, tensor_of
 from quantize.kernels.expressions import call, named
+from quantize.kernels.logic import final_readers
 from quantize.kernels.steps import Step, Tensor
 from quantize.planning import control, islands
 from quantize.planning.region import Region, is_random
@@ -176,7 +177,10 @@ class _Coverer:
             return None
         declared = islands.edge_tensor(value)
         is_ids = declared.is_real and dtype in ("int32", "int64")
-        is_measured = dtype == "float32" and declared.dtype not in ("uint8", "bool")
+        later = (reader for node in casts for reader in final_readers(node, self.region))
+        is_cast_back = any(node.op == "Cast" and node.attr("DstT").is_integer for node in later)
+        is_exact = is_cast_back or declared.dtype in ("uint8", "bool")
+        is_measured = dtype == "float32" and not is_exact
         is_retyped = not others and (is_ids or is_measured)
         return dataclasses.replace(declared, dtype=dtype) if is_retyped else None
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from quantize.kernels import KERNELS
 from quantize.kernels.steps import Step, Tensor
-from quantize.planning import sensitive
+from quantize.planning import faint, sensitive
 from quantize.planning.cover import Cover
 from quantize.planning.ranges import Range, share_ranges
 from quantize.planning.widths import assign_widths
@@ -46,6 +46,7 @@ def make_plan(cover: Cover, settings: Settings, spans: Mapping[str, float] | Non
     flow = sensitive.Flow(cover)
     cells = sensitive.recurrent(flow)
     wide = cells | sensitive.normalising(flow)
+    wide |= faint.probabilities(flow, spans or {})
     alike = sensitive.shared_inputs(cells, cover)
     forced = dict.fromkeys(sensitive.lopsided(flow, spans or {}) - cells, 16)
     if settings.activation_bits == 16:

@@ -220,6 +220,15 @@ case("max", lambda x: tf.reduce_max(x, [1, 2]), "REDUCE_MAX")
 case("min", lambda x: tf.reduce_min(x, -1), "REDUCE_MIN")
 case("product", lambda x: tf.reduce_prod(x * 0.2 + 1.0, 1), "MUL ...", (5, 4))
 case("cumsum", lambda x: tf.cumsum(x, -1, exclusive=True, reverse=True), "FULLY_CONNECTED")
+case("cumprod", lambda x: tf.math.cumprod(tf.sigmoid(x), 1, True, True), "MUL ...", SEQUENCE)
+case("log_sum_exp", lambda x: tf.reduce_logsumexp(x, -1), "LOG ...", SEQUENCE)
+case(
+    "segment_sum",
+    lambda x: tf.transpose(tf.math.unsorted_segment_sum(tf.transpose(x), [2, 0, -1, 2], 3)),
+    "FULLY_CONNECTED ...",
+    SEQUENCE,
+)
+case("contrast", lambda x: tf.image.adjust_contrast(x + w(4), 1.5), "MEAN ...")
 case("argmax", lambda x: tf.argmax(x, -1), "ARG_MAX", decibels=10)
 case("argmax_keras", lambda x: keras.ops.argmax(x, -1), "ARG_MAX", decibels=10)
 case("argmin", lambda x: tf.argmin(x, 1, tf.int32), "ARG_MIN", decibels=10)
@@ -249,6 +258,12 @@ case(
     lambda x: attention(x, lambda s: tf.where(CAUSAL > 0, s, -1e9)),
     "SELECT_V2 ...",
     SEQUENCE,
+)
+case(
+    "mask_after_dense",
+    lambda x: tf.nn.softmax(x @ w(4, 3) + [0, -1e9, 0]),
+    "FULLY_CONNECTED ADD SOFTMAX",
+    (4,),
 )
 case(
     "mask_from_input",
@@ -288,6 +303,16 @@ case("mirror_pad", lambda x: tf.pad(x, [[0, 0], [1, 2], [2, 1], [0, 0]], "SYMMET
 case("tile", lambda x: tf.tile(x, [1, 2, 3]), "TILE", SEQUENCE)
 case("broadcast", lambda x: tf.broadcast_to(x, [tf.shape(x)[0], 3, 4]), "BROADCAST_TO", (1, 4))
 case("reverse", lambda x: tf.reverse(x, [1, -1]), "REVERSE_V2 REVERSE_V2")
+case(
+    "reverse_sequence",
+    lambda x, y: tf.reverse_sequence(x, tf.argmax(y, -1), 1, 0),
+    "GATHER ...",
+    SEQUENCE,
+    (7,),
+    decibels=10,
+)
+case("band", lambda x: tf.linalg.band_part(x, 2, 0), "SELECT_V2", SEQUENCE)
+case("diagonal", tf.linalg.diag_part, "STRIDED_SLICE")
 case("roll", lambda x: tf.roll(x, [2, -3], [1, 2]), "CONCATENATION ...")
 case("gather", lambda x: tf.gather(x, [3, 0, 0], axis=2), "GATHER")
 case("gather_table", lambda x: tf.gather(w(4, 5), tf.argmax(x, -1)), "ARG_MAX GATHER", decibels=10)
@@ -355,5 +380,24 @@ case(
     "indices",
     lambda x: tf.cast(tf.cumsum(tf.cast(tf.argmax(x, -1), tf.int32) // 2 % 2, 1), tf.float32),
     "CAST FLOOR_DIV FLOOR_MOD CUMSUM ...",
+    decibels=10,
+)
+case(
+    "buckets",
+    lambda x: tf.raw_ops.Bucketize(input=x, boundaries=[-1, 0.3, 1]),
+    "GREATER_EQUAL ...",
+    decibels=20,
+)
+case("to_integers", lambda x: tf.cast(x * 3.0, tf.int32), "CAST ...", decibels=20)
+case(
+    "to_bytes",
+    lambda x: tf.cast(tf.round(tf.sigmoid(x) * 255.0), tf.uint8),
+    "CAST ...",
+    decibels=35,
+)
+case(
+    "cast_back",
+    lambda x: tf.one_hot(tf.cast(tf.cast(tf.argmax(x, -1), tf.float32), tf.int32), 4),
+    "ARG_MAX CAST EQUAL SELECT_V2",
     decibels=10,
 )

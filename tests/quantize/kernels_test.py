@@ -25,6 +25,7 @@ LACKING = {
         *("argmin", "top_k", "select", "logic", "any_and_all", "one_hot", "indices"),
         *("slice_backwards", "gather_table", "gather_nd", "space_to_batch"),
         *("resize_nearest_odd", "resize_odd"),
+        *("buckets", "cast_back", "reverse_sequence", "to_bytes", "to_integers"),
     },
 }
 

@@ -178,6 +178,21 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
         self.assertGreater(sqnr(network(*samples), actual), 22)
         self.assertAllEqual(actual[samples[1] < 0], np.zeros((samples[1] < 0).sum()))
 
+    @parameterized.parameters((128, 0.03), (600, 0.3))
+    def test_attention_over_many_keys(self, keys, sharpness):
+        def network(x):
+            return tf.nn.softmax(tf.matmul(x[:, :4], x, transpose_b=True) * sharpness) @ (x + 1.0)
+
+        samples = normal(8, keys, 8)
+        file = File.export(quantize.prepare(network, samples))
+        self.assertGreater(sqnr(network(samples), file(samples)), 35)
+
+    def test_ids_that_keras_casts_to_float_and_back(self):
+        inputs = keras.Input((3,), dtype="int32")
+        model = keras.Model(inputs, L.CategoryEncoding(900, "one_hot")(inputs))
+        ids = np.arange(0, 900, 25, np.int32).reshape(-1, 3)
+        self.assertAllClose(self.check(model, samples=ids)(ids)[0], model(ids))
+
     def test_constant_channel_and_dead_layer(self):
         def network(x):
             dead = L.Dense(3, "relu", bias_initializer=keras.initializers.Constant(-1e3))(x)
