@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from graph_transforms.attributes import Shape
+from graph_transforms.errors import GraphError
 from graph_transforms.graph import Graph, Node, Value, reachable
 
 # Before this GraphDef version, a placeholder's scalar shape stood for an unknown one.
@@ -34,7 +35,11 @@ def cut(graph: Graph, inputs: Mapping[str, tuple[tf.DType, Shape | None]]) -> li
     for value, (dtype, shape) in zip(originals, inputs.values()):
         if value not in placeholders:
             name = f"{value.node.name}_{value.index}"
-            node = graph.add("Placeholder", name, dtype=dtype, shape=tf.TensorShape(shape))
+            try:
+                sizes = tf.TensorShape(shape)
+            except (TypeError, ValueError):
+                raise GraphError(f"{value.node.name!r} cannot have the shape {shape!r}.") from None
+            node = graph.add("Placeholder", name, dtype=dtype, shape=sizes)
             node.specs = [(dtype, None if shape is None else tuple(shape))]
             value.replace_uses(node.output())
             placeholders[value] = node

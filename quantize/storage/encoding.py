@@ -54,7 +54,7 @@ def from_config(config: Mapping[str, Any]) -> Any:
         return _Decoder(rows).decode(root)
     except ModelError:
         raise
-    except (ValueError, TypeError, LookupError, DecodeError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, SyntaxError, DecodeError, RecursionError) as error:
         raise ModelError(f"The saved quantized model is damaged ({error!r}).") from error
 
 

@@ -107,6 +107,10 @@ class MistakesTest(tf.test.TestCase, parameterized.TestCase):
         (lambda: with_kernel(tf.make_tensor_proto(np.inf, shape=[4, 4])), "'kernel' holds NaN"),
         (lambda: with_kernel({"dtype": 1, "tensor_content": b"abc"}), "'kernel'"),
         (lambda: network().SerializeToString()[:-30], "truncated"),
+        (
+            lambda: edited("features", attr={"dtype": {"type": 1}, "shape": {"s": b"4"}}),
+            "shape '4'",
+        ),
         (clean_file, "not a GraphDef"),
         (lambda: b'node {name: "a" ' + b"attr {value {func {" * 3000, "not a GraphDef"),
     )
