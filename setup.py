@@ -23,7 +23,7 @@ setuptools.setup(
         "jinja2",
         "keras>=3.16",
         "matplotlib",
-        "numpy",
+        "numpy<2.6",  # TensorFlow 2.22 fails to import with 2.6.
         "pillow",
         "scikit-learn",
         "tensorflow>=2.22",

@@ -30,7 +30,7 @@ _EXPORTS = {
     "simulation.model": ("QuantizedModel",),
     "training.distillation": ("distill",),
     "training.logger": ("QuantizationLogger",),
-    "training.schedule": ("Schedule",),
+    "simulation.schedule": ("Schedule",),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

@@ -14,6 +14,7 @@ from quantize.data import Samples
 from quantize.errors import DataError, UnsupportedError
 from quantize.kernels.expressions import Evaluator, Expr
 from quantize.kernels.linear import MASKED
+from quantize.kernels.softmax import MASK_MARGIN
 from quantize.kernels.steps import Tensor
 from quantize.planning import sensitive
 from quantize.planning.plan import Plan
@@ -23,7 +24,6 @@ Extremes = dict[str, tuple[float, float]]
 
 # A sample this many times larger than nine tenths of the others would cost them 3 bits.
 OUTLIER = 8
-MASK_MARGIN = 10.0  # Masked logits land this far below the others: e^-10 rounds to nothing.
 
 
 def without_outliers(samples: Samples) -> Samples:

@@ -123,7 +123,8 @@ def _prepared(values: flags.FlagValues, data: Any, held_out: Any, keywords: dict
     from quantize.preparation import prepare
 
     if limits := options.threshold_keywords(values):
-        limits |= {"validation_data": held_out, "export_options": _export_keywords(values)}
+        validation = held_out if values.validation_data else None
+        limits |= {"validation_data": validation, "export_options": _export_keywords(values)}
         keywords = keywords | {"rules": choose_widths(values.model, data, **limits, **keywords)}
     try:
         return prepare(values.model, data, **keywords)

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from quantize import progress
 from quantize.data import Collected, collect
 from quantize.errors import QuantizeError
@@ -26,6 +28,7 @@ _NARROW, _WIDE = 4, 8
 _EVERY_LAYER = "."
 # Shares are estimates, so each layer is taken to cost at least this part of an even share.
 _LEAST_SHARE = 0.05
+_LEAST_TO_SPLIT = 24  # Samples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,7 @@ class _Trial:
     """A real file, made with some rules, and measured."""
 
     def __init__(self, qmodel: Any, export_options: Mapping[str, Any], data: Collected) -> None:
+        self.program = qmodel.program
         self._content = build(qmodel, **export_options)[0]
         self.rules, self.bytes = qmodel.plan.settings.rules, len(self._content)
         self._qmodel, self._data = qmodel, data
@@ -188,7 +192,8 @@ def choose_widths(
       max_changed: the largest share of predictions that may differ from the float model's.
       min_accuracy: the least top-1 accuracy, as a share. It needs labels.
       min_sqnr: the least ratio of signal to error at the outputs, in decibels.
-      validation_data: the samples to measure on. Figures on `data` flatter a file tuned to it.
+      validation_data: the samples to measure on. Without them, `max_changed` and `min_sqnr` must
+        also hold on a third of `data` for a file that was tuned to the rest.
       export_options: the keywords that `export` will get.
       rules: settings that stay as they are. They come first in the result.
       max_samples: as for `prepare`.
@@ -215,19 +220,34 @@ def choose_widths(
             advance(1)
             return _Trial(qmodel, export_options or {}, held_out)
 
-        return _choose(_Search(make, fixed), max_bytes, floors if has_floor else {}).rules
+        def misses(trial: _Trial) -> str:
+            missed = trial.figures.misses(**floors)
+            # A file is closer to float on the samples that it was tuned to than on any others.
+            if not missed and validation_data is None and (max_changed, min_sqnr) != (None, None):
+                samples = data.fit_to(trial.program.inputs, trial.program.batch_size)
+                if len(samples) >= _LEAST_TO_SPLIT and not trial.program.states:
+                    is_seen = np.arange(len(samples)) % 3 > 0
+                    seen, unseen = (
+                        [x[rows] for x in samples.inputs] for rows in (is_seen, ~is_seen)
+                    )
+                    qmodel = prepare(model, seen, rules=trial.rules, **options)
+                    figures = _Trial(qmodel, {}, collect(unseen, max_samples)).figures
+                    missed = figures.misses(max_changed=max_changed, min_sqnr=min_sqnr)
+            return " ".join(missed)
+
+        search = _Search(make, fixed)
+        return _choose(search, max_bytes, functools.cache(misses) if has_floor else None).rules
 
 
-def _choose(search: _Search, max_bytes: int | None, floors: Mapping[str, Any]) -> _Trial:
-    def misses(trial: _Trial) -> str:
-        return " ".join(trial.figures.misses(**floors))
-
+def _choose(
+    search: _Search, max_bytes: int | None, misses: Callable[[_Trial], str] | None
+) -> _Trial:
     if max_bytes is not None and search.narrowest.bytes > max_bytes:
         raise QuantizeError(
             f"No choice of widths fits in {max_bytes:,} bytes. The smallest file, with 4-bit "
             f"weights wherever they save room, has {search.narrowest.bytes:,}."
         )
-    if not floors:
+    if misses is None:
         assert max_bytes is not None
         return search.within(max_bytes)
     trial = search.smallest(lambda trial: not misses(trial))

@@ -13,6 +13,7 @@ from quantize.kernels.reduction import reduce
 from quantize.kernels.steps import Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, by_width, row
 
+MASK_MARGIN = 10.0  # Masked logits land this far below the others: e^-10 rounds to nothing.
 # Below this span the kernels' multiplier underflows, and they abort the process.
 _LOGITS = {"rule": RangeRule.FIXED, "input_spans": (2.0**-8, 2.0**16)}
 row(

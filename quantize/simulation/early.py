@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from quantize.calibration.observation import MASK_MARGIN
 from quantize.input_to_ops import InputToOps
 from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.expressions import Expr
 from quantize.kernels.linear import MASKED
+from quantize.kernels.softmax import MASK_MARGIN
 from quantize.kernels.steps import Step, Tensor
 from quantize.planning import sensitive
 from quantize.planning.plan import Plan

@@ -18,8 +18,8 @@ from quantize.simulation.importing import bypass_shape_chains, import_view, trac
 from quantize.simulation.quantizers import Grids
 from quantize.simulation.rewiring import apply_plan, take_detour
 from quantize.simulation.runner import input_tensors, output_tensors
+from quantize.simulation.schedule import Schedule
 from quantize.simulation.simulator import Simulator
-from quantize.training.schedule import Schedule
 
 # Among the values, beside the weights and the states.
 BOUNDS, STEPS = "#bounds", "#steps"

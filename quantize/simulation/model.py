@@ -20,10 +20,10 @@ from quantize.program import Port, Program, Variable
 from quantize.simulation import importing
 from quantize.simulation.function import BOUNDS, STEPS, Simulation
 from quantize.simulation.runner import Runner
+from quantize.simulation.schedule import Schedule
+from quantize.simulation.strategies import DistributableModel, mean_of_replicas
 from quantize.sources.keras_layers import TRAINING_METHODS
 from quantize.storage import encoding, registration
-from quantize.training.schedule import Schedule
-from quantize.training.strategies import DistributableModel, mean_of_replicas
 
 
 class _GraphConstraint(keras.constraints.Constraint):

@@ -31,7 +31,7 @@ _HOMES = (
     "quantize.settings",
     "quantize.kernels",
     "quantize.planning",
-    "quantize.training.schedule",
+    "quantize.simulation.schedule",
 )
 _UPGRADE = "Upgrade tf-graph-quantize to load it."
 
