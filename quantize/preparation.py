@@ -9,7 +9,7 @@ from typing import Any
 from graph_transforms import shapes
 from graph_transforms.graph import Graph
 from quantize import sources
-from quantize.calibration import best, limits, observation, trained, widths
+from quantize.calibration import best, features, limits, observation, trained, widths
 from quantize.calibration.summaries import Summaries
 from quantize.calibration.tuning import Calibration, Tuning
 from quantize.data import Samples, collect
@@ -116,8 +116,9 @@ def calibrate(
     runner, extremes, summaries = observed(steps)
     if (split := split_wide_roots(steps, observation.spans(extremes))) is not steps:
         runner, extremes, summaries = observed(split)
+    wide = features.wide_inputs(runner, samples, extremes, settings)
     plan = trained.keep_weight_grids(
-        program, make_plan(split, settings, observation.spans(extremes))
+        program, make_plan(split, settings, observation.spans(extremes), wide)
     )
     evaluate = observation.evaluator(runner, samples)
     if effort == "best":

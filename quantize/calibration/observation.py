@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -13,14 +12,10 @@ from quantize.calibration.summaries import Summaries, Summariser
 from quantize.data import Samples
 from quantize.errors import DataError, UnsupportedError
 from quantize.kernels.expressions import Evaluator, Expr
-from quantize.kernels.linear import MASKED
-from quantize.kernels.softmax import MASK_MARGIN
 from quantize.kernels.steps import Tensor
-from quantize.planning import sensitive
+from quantize.planning.masks import Extremes, Masks
 from quantize.planning.plan import Plan
 from quantize.simulation.runner import Runner, batches
-
-Extremes = dict[str, tuple[float, float]]
 
 # A sample this many times larger than nine tenths of the others would cost them 3 bits.
 OUTLIER = 8
@@ -53,23 +48,24 @@ def summarise(runner: Runner, samples: Samples) -> tuple[Extremes, Summaries]:
     extremes = observe(runner, samples, summariser)
     summaries = summariser.result()
     # The others hold a mask.
-    return extremes, {n: s for n, s in summaries.items() if extremes[n][0] == s.lows.min()}
+    return extremes, {
+        n: s
+        for n, s in summaries.items()
+        if extremes[n][0] == s.lows.min() and extremes[n][1] >= s.highs.max()
+    }
 
 
 def observe(runner: Runner, samples: Samples, summariser: Summariser | None = None) -> Extremes:
     """Returns the least and greatest value of each real tensor, by name."""
     steps = runner.cover.steps
-    logits = sensitive.before_softmax(sensitive.Flow(runner.cover))
     extremes: Extremes = {}
-    masked: set[Tensor] = set()
+    masks = Masks(runner.cover)
 
     def record(tensor: Tensor, value: tf.Tensor, into: Summariser | None = summariser) -> None:
         if not tensor.is_real or not (array := np.asarray(memoryview(value))).size:
             return
         low, high = into.add(tensor, array) if into else (float(array.min()), float(array.max()))
-        if tensor in logits and low < MASKED and high < -MASKED / 5:
-            masked.add(tensor)
-            low, high = float(array.min(initial=0, where=array >= MASKED)), max(high, 0.0)
+        masks.record(tensor, array, low, high)
         if not math.isfinite(high - low):
             if math.isnan(low):
                 raise DataError(
@@ -85,12 +81,7 @@ def observe(runner: Runner, samples: Samples, summariser: Summariser | None = No
         for batch in batches(runner.program, samples):
             runner.run(batch, record)
             advance(len(batch[0]) if runner.program.batch_size != 0 else 1)
-    seen = dict(extremes)
-    for tensor in masked:
-        (low, high), (least, most) = seen[tensor.name], seen[logits[tensor].name]
-        # A mask that is added must bring even the highest logit down.
-        depth = MASK_MARGIN + (0 if _is_logits(tensor, logits, seen) else most - least)
-        extremes[tensor.name] = low - depth, high
+    extremes.update(masks.extremes())
 
     evaluate = evaluator(runner, samples)
     for step in steps:
@@ -108,10 +99,6 @@ def observe(runner: Runner, samples: Samples, summariser: Summariser | None = No
 def evaluator(runner: Runner, samples: Samples) -> Evaluator:
     """Returns what computes the weights and other constants of the runner's steps."""
     return runner.simulator(next(batches(runner.program, samples))).evaluate
-
-
-def _is_logits(tensor: Tensor, logits: Mapping[Tensor, Tensor], seen: Extremes) -> bool:
-    return seen[tensor.name] == seen[logits[tensor].name]
 
 
 def spans(extremes: Extremes) -> dict[str, float]:

@@ -200,7 +200,9 @@ class Builder:
     def like(self, node: Node, kernel: str, *inputs: Operand, **attrs: Any) -> Tensor:
         """Adds a step whose output has the shape and type of a node's."""
         output = tensor_of(node.output())
-        return self.emit(kernel, *inputs, shape=output.shape, dtype=output.dtype, **attrs)
+        # What only moves ids that were declared as floats leaves them integers.
+        dtype = None if KERNELS[kernel].rule is RangeRule.FOLLOWS else output.dtype
+        return self.emit(kernel, *inputs, shape=output.shape, dtype=dtype, **attrs)
 
     def reshape(self, x: Tensor, sizes: Sequence[Size]) -> Tensor:
         shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in sizes)

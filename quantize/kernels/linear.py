@@ -18,7 +18,8 @@ from quantize.kernels.table import BOTH, ONLY_8, Weights, row
 
 # XNNPACK refuses a larger rescale, and the other kernels flush a smaller one to zero.
 RESCALE = {"combines": "product", "ratios": (2.0**-31, 256.0)}
-MASKED = -5e3  # Before a softmax, values below this are a mask's. The mildest in use is -1e4.
+MASKED = -5e3  # Before a softmax, values below this are a mask's. The usual one is -1e9.
+MILD_MASK = -500.0  # Those below this may be, where a gap parts them from the rest.
 
 
 @dataclasses.dataclass
@@ -93,7 +94,7 @@ def _is_mask(link: affine.Link) -> bool:
     if link.kind not in ("add", "sub") or (terms := link.operands[0].constant) is None:
         return False
     terms = terms if link.kind == "add" else -terms
-    return bool(terms.min() < MASKED and terms.max() == 0)
+    return bool(terms.min() < MILD_MASK and terms.max() == 0)
 
 
 def _link(
@@ -229,7 +230,8 @@ def scale_and_shift(node: Node, b: Builder) -> Tensor | None:
     scales = [v for link in links if link.kind in ("mul", "div", "norm") for v in link.operands]
     if first.kind != "norm" and all(set(shape_of(v)) <= {1} for v in scales):
         # MUL can clip the huge factor of a mask to what matters; a weight cannot be clipped.
-        is_mask = any(v.constant is not None and abs(v.constant.item()) > -MASKED for v in scales)
+        factors = [link.operands[0].constant for link in links if link.kind == "mul"]
+        is_mask = any(f is not None and abs(f.item()) > -MILD_MASK for f in factors)
         if len(links) < 2 or is_mask:
             return None
     x = b.move_axis(b.tensor(data[0]), axis, -1)

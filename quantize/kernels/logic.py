@@ -104,19 +104,18 @@ def _holds_integers(node: Node, b: Builder) -> bool:
     return is_cast and not b.tensor(node.inputs[0]).is_real
 
 
-def final_readers(node: Node, region: Region) -> list[Node]:
-    """Returns the nodes that read a node's result, past those that only move its values."""
+def final_readers(value: Value, region: Region) -> list[Node]:
+    """Returns the nodes that read a value, past those that only move it."""
 
-    def moves(node: Node) -> list[Node]:
-        return [reader for reader in region.readers(node.output()) if reader.op in _MOVES]
+    def onward(node: Node) -> list[Node]:
+        return region.readers(node.output()) if node.op in _MOVES else []
 
-    readers = (r for move in reachable([node], moves) for r in region.readers(move.output()))
-    return [reader for reader in readers if reader.op not in _MOVES]
+    return [node for node in reachable(region.readers(value), onward) if node.op not in _MOVES]
 
 
 def _is_result(cast: Node, b: Builder) -> bool:
     """Says whether nothing computes with a cast's integers, so that one more or less is noise."""
-    return all(reader is b.region.graph.sink for reader in final_readers(cast, b.region))
+    return all(reader is b.region.graph.sink for reader in final_readers(cast.output(), b.region))
 
 
 def _nearest_integers(b: Builder, x: Tensor, dtype: str) -> Tensor:
@@ -140,8 +139,11 @@ def _cast_back(root: Node, b: Builder) -> Claim | None:
 
 
 @lowers("Cast")
-def _cast(node: Node, b: Builder, source: Value | None = None) -> Tensor:
-    source = source or node.inputs[0]
+def _lower_cast(node: Node, b: Builder) -> Tensor:
+    return _cast(node, b, node.inputs[0])
+
+
+def _cast(node: Node, b: Builder, source: Value) -> Tensor:
     x, y = b.tensor(source), b.tensor(node.output())
     if x.dtype == y.dtype:
         return x

@@ -168,16 +168,17 @@ class _Coverer:
 
     def _retyped_input(self, value: Value) -> Tensor | None:
         """Takes token ids that are declared float as integers, and the reverse for measurements."""
-        readers = self.region.readers(value)
+        declared = islands.edge_tensor(value)
+        is_past_moves = declared.is_real and not self.floats
+        readers = final_readers(value, self.region) if is_past_moves else self.region.readers(value)
         casts = [node for node in readers if node.op == "Cast"]
         if not casts or any(node in self.floats for node in readers):
             return None
         (dtype, *others) = {node.attr("DstT").name for node in casts}
         if not all(node in casts or (dtype == "int32" and _finds_id(node)) for node in readers):
             return None
-        declared = islands.edge_tensor(value)
         is_ids = declared.is_real and dtype in ("int32", "int64")
-        later = (reader for node in casts for reader in final_readers(node, self.region))
+        later = (reader for node in casts for reader in final_readers(node.output(), self.region))
         is_cast_back = any(node.op == "Cast" and node.attr("DstT").is_integer for node in later)
         is_exact = is_cast_back or declared.dtype in ("uint8", "bool")
         is_measured = dtype == "float32" and not is_exact

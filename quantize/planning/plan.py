@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from quantize.kernels import KERNELS
 from quantize.kernels.steps import Step, Tensor
@@ -41,14 +41,23 @@ class Plan(Cover):
         )
 
 
-def make_plan(cover: Cover, settings: Settings, spans: Mapping[str, float] | None = None) -> Plan:
-    """Completes a cover. `spans` gives the extent of each tensor on real data, where known."""
+def make_plan(
+    cover: Cover,
+    settings: Settings,
+    spans: Mapping[str, float] | None = None,
+    wide_inputs: Collection[Tensor] = (),
+) -> Plan:
+    """Completes a cover. `spans` gives the extent of each tensor on real data, where known.
+
+    `wide_inputs` get 16 bits.
+    """
     flow = sensitive.Flow(cover)
     cells = sensitive.recurrent(flow)
     wide = cells | sensitive.normalising(flow)
-    wide |= faint.probabilities(flow, spans or {})
+    wide |= faint.probabilities(flow, spans or {}) | faint.logarithms(flow, spans or {})
     alike = sensitive.shared_inputs(cells, cover)
     forced = dict.fromkeys(sensitive.lopsided(flow, spans or {}) - cells, 16)
+    forced.update(dict.fromkeys(faint.first_readers(flow, wide_inputs), 16))
     if settings.activation_bits == 16:
         forced.update(dict.fromkeys(sensitive.overflowing(cover, spans or {}), 8))
     cover, widths = assign_widths(cover, settings, wide, forced)

@@ -1,8 +1,9 @@
-"""Splits a reciprocal square root whose input spans more than its table resolves."""
+"""Splits a reciprocal square root or a logarithm whose input spans more than its table resolves."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 from quantize.kernels.expressions import literal
@@ -15,22 +16,34 @@ RESOLVED = 64
 FLOOR = 1 / 256
 
 
+def is_wide(step: Step, spans: Mapping[str, float], ratio: float = RESOLVED) -> bool:
+    """Says whether a table's largest input is over `ratio` times its least."""
+    if step.kernel not in ("RSQRT", "LOG"):
+        return False
+    largest, result = (spans.get(t.name, 0.0) for t in (step.tensors[0], step.outputs[0]))
+    if step.kernel == "RSQRT":
+        return largest * result**2 > ratio
+    # A span reaches to zero, which lies above every logarithm of a number under one.
+    return largest > 0 and result + min(math.log(largest), 0) > math.log(ratio)
+
+
 def split_wide_roots(cover: Cover, spans: Mapping[str, float]) -> Cover:
-    """Returns the cover itself if no RSQRT needs splitting. Otherwise observe the result anew."""
+    """Returns the cover itself if no step needs splitting. Otherwise observe the result anew."""
     steps: list[Step] = []
     for step in cover.steps:
-        if step.kernel == "RSQRT":
-            largest, root = spans[step.tensors[0].name], spans[step.outputs[0].name]
-            if largest * root**2 > RESOLVED:
-                steps += _split(step, largest / RESOLVED)
-                continue
-        steps.append(step)
+        if is_wide(step, spans):
+            steps += _split(step, spans[step.tensors[0].name] / RESOLVED)
+        else:
+            steps.append(step)
     is_same = len(steps) == len(cover.steps)
     return cover if is_same else dataclasses.replace(cover, steps=tuple(steps))
 
 
 def _split(root: Step, knee: float) -> list[Step]:
-    """rsqrt(x) = rsqrt(max(x, knee)) * rsqrt(min(x, knee) / knee), each with a table of its own."""
+    """rsqrt(x) = rsqrt(max(x, knee)) * rsqrt(min(x, knee) / knee), each with a table of its own.
+
+    A logarithm is the sum of the same two parts.
+    """
     (x,), (y,) = root.tensors, root.outputs
     steps: list[Step] = []
 
@@ -39,8 +52,11 @@ def _split(root: Step, knee: float) -> list[Step]:
         steps.append(root.replace(kernel=kernel, inputs=inputs, outputs=(output,)))
         return output
 
-    high = emit("RSQRT", emit("MAXIMUM", x, literal(knee)))
+    high = emit(root.kernel, emit("MAXIMUM", x, literal(knee)))
     share = emit("MUL", emit("MINIMUM", x, literal(knee)), literal(1 / knee))
+    if root.kernel == "LOG":
+        low = emit("LOG", share)
+        return [*steps, root.replace(kernel="ADD", inputs=(high, low))]
     # The floor keeps a variance of zero from setting the range of all that follows.
     low = emit("RSQRT", emit("MAXIMUM", share, literal(FLOOR)))
     return [*steps, root.replace(kernel="MUL", inputs=(high, low))]

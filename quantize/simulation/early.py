@@ -13,7 +13,7 @@ from quantize.kernels.expressions import Expr
 from quantize.kernels.linear import MASKED
 from quantize.kernels.softmax import MASK_MARGIN
 from quantize.kernels.steps import Step, Tensor
-from quantize.planning import sensitive
+from quantize.planning import masks
 from quantize.planning.plan import Plan
 from quantize.simulation import in_place, observing, quantizers
 from quantize.simulation.simulator import FloatSimulator
@@ -68,11 +68,11 @@ def _only_moves(step: Step) -> bool:
 
 
 def _bounds_of(plan: Plan, seen: Mapping[Tensor, tf.Tensor], otherwise: tf.Tensor) -> tf.Tensor:
-    logits = sensitive.before_softmax(sensitive.Flow(plan))
+    logits = masks.carriers(plan)
 
     def unmasked(tensor: Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         x = seen[tensor]
-        x = tf.where(x < MASKED, 0.0, x) if tensor in logits else x
+        x = tf.where(tf.abs(x) > -MASKED, 0.0, x) if tensor in logits else x
         return tf.reduce_min(x), tf.reduce_max(x)
 
     ends = {tensor: unmasked(tensor) for tensor in seen}
@@ -83,6 +83,7 @@ def _bounds_of(plan: Plan, seen: Mapping[Tensor, tf.Tensor], otherwise: tf.Tenso
             least, most = ends.get(logits[tensor], (low, high))
             depth = MASK_MARGIN + (0.0 if logits[tensor] == tensor else most - least)
             low -= tf.where(tf.reduce_min(seen[tensor]) < MASKED, depth, 0.0)
+            high += tf.where(tf.reduce_max(seen[tensor]) > -MASKED, depth, 0.0)
         members[plan.range_numbers[tensor.name]].append((low, high))
     rows = tf.unstack(otherwise)
     for number, pairs in members.items():

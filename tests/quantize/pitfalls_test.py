@@ -178,6 +178,53 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
         self.assertGreater(sqnr(network(*samples), actual), 22)
         self.assertAllEqual(actual[samples[1] < 0], np.zeros((samples[1] < 0).sum()))
 
+    @parameterized.named_parameters(
+        ("subtracted", lambda x, hidden: tf.nn.softmax(x - 1e9 * hidden)),
+        ("blended", lambda x, hidden: tf.nn.softmax(x * (1 - hidden) - 1e10 * hidden)),
+        ("mild", lambda x, hidden: tf.nn.softmax(x + hidden * -1e3)),
+        ("maximum", lambda x, hidden: tf.reduce_max(x + hidden * -1e9, 1)),
+        ("sigmoid", lambda x, hidden: tf.sigmoid(x + hidden * -1e9)),
+        (
+            "argmax",
+            lambda x, hidden: tf.argmax(
+                tf.where(hidden > 0, -1e9, tf.round(x) + np.float32([0, 0.3, 0.6])), 1
+            ),
+        ),
+    )
+    def test_masks_in_other_forms(self, network):
+        samples = [normal(64, 3), np.float32(normal(64, 3, seed=1) > 0.5) * np.float32([0, 1, 1])]
+        file = File.export(quantize.prepare(network, samples))
+        self.assertGreater(sqnr(network(*map(tf.constant, samples)), file(*samples)), 25)
+
+    def test_features_of_very_different_sizes(self):
+        def table(sizes):
+            scaler = L.Normalization(mean=sizes * 3, variance=sizes**2)
+            return chain(scaler, L.Dense(2), shape=(3,)), (normal(64, 3) + 3) * sizes
+
+        model, samples = table(np.float32([1, 30, 300]))
+        file = self.check(model, samples=samples, decibels=30)
+        self.assertEqual(file.types[file.graph.inputs[0]], "INT16")
+        with self.assertRaisesRegex(quantize.UnsupportedError, "Standardize"):
+            quantize.prepare(*table(np.float32([1e-3, 1, 1e4])))
+
+    def test_narrow_feature_that_hardly_matters_stays_8_bits(self):
+        samples = normal(64, 3) * np.float32([1e-3, 1, 1])
+        self.assertNotIn("INT16", self.check(chain(L.Dense(2), shape=(3,)), samples=samples).types)
+
+    def test_logarithm_of_power(self):
+        def network(x):
+            return tf.math.log(tf.reduce_mean(tf.square(x), -1) + 1e-4)
+
+        samples = normal(32, 8, 8) * np.geomspace(0.05, 1, 8, dtype="f")[:, None]
+        file = File.export(quantize.prepare(network, samples))
+        self.assertGreater(sqnr(network(samples), file(samples)), 30)
+
+    def test_columns_of_ids_that_are_declared_float(self):
+        model = functional(
+            lambda x: L.Embedding(900, 4)(x[:, 0]) + L.Embedding(900, 4)(x[:, 1]), (2,)
+        )
+        self.check(model, samples=np.arange(0, 900, 25, "f").reshape(-1, 2))
+
     @parameterized.parameters((128, 0.03), (600, 0.3))
     def test_attention_over_many_keys(self, keys, sharpness):
         def network(x):

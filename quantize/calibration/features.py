@@ -1,0 +1,79 @@
+"""Finds the inputs whose features differ so much in size that one 8-bit scale would lose some."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from quantize.data import Samples
+from quantize.errors import UnsupportedError
+from quantize.kernels.steps import Tensor
+from quantize.planning.cover import readers_of
+from quantize.planning.sensitive import LOPSIDED
+from quantize.settings import Settings
+from quantize.simulation.runner import Runner, batches
+
+MAX_SAMPLES = 64
+# Shares of the outputs' variance that rounding an input may add: 20 dB, and 10 dB.
+HARMFUL, RUINOUS = 0.01, 0.1
+
+
+def wide_inputs(
+    runner: Runner,
+    samples: Samples,
+    extremes: Mapping[str, tuple[float, float]],
+    settings: Settings,
+) -> list[Tensor]:
+    """Returns the inputs that need 16 bits, and refuses one for which those are too few."""
+    if runner.program.states:
+        return []
+    few = Samples(tuple(x[:MAX_SAMPLES] for x in samples.inputs), None)
+    readers = readers_of(runner.cover.steps)
+    wide = []
+    for slot, (tensor, x) in enumerate(zip(runner.cover.inputs, few.inputs)):
+        rules = (settings.rule_for(*step.nodes) for step in readers.get(tensor, ()))
+        if tensor.name not in extremes or any(rule.activation_bits for rule in rules):
+            continue
+        low, high = extremes[tensor.name]
+        is_mask = x.min() < low or x.max() > high
+        if is_mask or not _is_lopsided(x, high - low):
+            continue
+        exact = _outputs(runner, few)
+        if _harm(runner, few, slot, (high - low) / 255, exact) <= HARMFUL:
+            continue
+        if _harm(runner, few, slot, max(high, -low) / 32767, exact) > RUINOUS:
+            raise UnsupportedError(
+                f"The features of the input {runner.program.inputs[slot].name!r} differ so much in "
+                "size that one scale loses the small ones, even at 16 bits. Standardize them "
+                "outside the model and cut it there with `inputs`, or keep the layer that scales "
+                "them float with a rule."
+            )
+        wide.append(tensor)
+    return wide
+
+
+def _is_lopsided(x: np.ndarray, span: float) -> bool:
+    spreads = np.ptp(x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1), axis=0)
+    return bool(((spreads > 0) & (spreads * LOPSIDED < span)).any())
+
+
+def _outputs(runner: Runner, samples: Samples) -> list[np.ndarray]:
+    runs = [runner.run(batch) for batch in batches(runner.program, samples)]
+    join = np.stack if runner.program.batch_size == 0 else np.concatenate
+    return [join([np.atleast_1d(y) for y in parts]).astype(np.float64) for parts in zip(*runs)]
+
+
+def _harm(
+    runner: Runner, samples: Samples, slot: int, step: float, exact: list[np.ndarray]
+) -> float:
+    """Returns the largest share of an output's variance that rounding one input to `step` adds."""
+    inputs = list(samples.inputs)
+    inputs[slot] = (np.round(inputs[slot] / step) * step).astype(np.float32)
+    rounded = _outputs(runner, Samples(tuple(inputs), None))
+    shares = [
+        np.mean((y - wanted) ** 2) / variance
+        for y, wanted, tensor in zip(rounded, exact, runner.cover.outputs)
+        if tensor.is_real and y.shape == wanted.shape and (variance := wanted.var(0).mean()) > 0
+    ]
+    return float(np.nan_to_num(max(shares, default=0.0), nan=np.inf))
