@@ -6,6 +6,7 @@ import pathlib
 import tempfile
 
 import numpy as np
+from ai_edge_litert.interpreter import OpResolverType
 from ethosu.vela import vela
 from tflite_micro.python.tflite_micro import runtime
 
@@ -24,6 +25,27 @@ def run_on_micro(file, *inputs):
         micro.invoke()
         rows.append([decode(detail, micro.get_output(i).copy()) for i, detail in enumerate(outs)])
     return [np.concatenate(list(map(np.atleast_1d, column))) for column in zip(*rows)]
+
+
+def first_difference_on_micro(file, *sample):
+    """Returns the steps between tflite-micro and LiteRT at the first op where they differ."""
+    reference = file.interpreter(
+        experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
+        experimental_preserve_all_tensors=True,
+    )
+    keep_all = runtime.InterpreterConfig.kPreserveAllTensors
+    micro = runtime.Interpreter.from_bytes(file.content, [], 2**26, keep_all)
+    for i, (detail, x) in enumerate(zip(reference.get_input_details(), sample)):
+        codes = encode(detail, x).reshape(detail["shape"])
+        reference.set_tensor(detail["index"], codes)
+        micro.set_input(codes, i)
+    reference.invoke()
+    micro.invoke()
+    for index in (int(index) for op in file.graph.operators for index in op.outputs):
+        codes = micro.GetTensor(index, 0)["tensor_data"].astype(np.int32)
+        if steps := np.abs(codes - reference.get_tensor(index)).max():
+            return steps
+    return 0
 
 
 def ops_left_on_cpu(file):

@@ -63,14 +63,20 @@ class ModelTest(tf.test.TestCase, parameterized.TestCase):
         self.assertFullyInteger(file)
         self.assertLessEqual(file.report.mismatch, 1)
 
-    @parameterized.parameters(*SMALL, "mobilenet_v1", "mobilenet_v3_small")
+    @parameterized.parameters(SMALL)
     def test_zoo_model_runs_in_tflite_micro(self, name):
         model, inputs = built(name, 4)
         file = File.export(quantize.prepare(model, inputs, target="tflite-micro", effort="fast"))
         wanted = file(*inputs, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
         self.assertLess(steps_apart(file, devices.run_on_micro(file, *inputs), wanted), 0.5)
 
-    @parameterized.parameters(*NO_GATHER, "mobilenet_v1", "mobilenet_v3_small")
+    @parameterized.parameters(*CHAOTIC)
+    def test_deep_zoo_model_runs_in_tflite_micro(self, name):
+        model, (images,) = built(name, 4)
+        file = File.export(quantize.prepare(model, images, target="tflite-micro", effort="fast"))
+        self.assertLessEqual(devices.first_difference_on_micro(file, images[0]), 1)
+
+    @parameterized.parameters(*NO_GATHER, *CHAOTIC)
     def test_zoo_model_runs_wholly_on_ethos_u(self, name):
         model, inputs = built(name, 4)
         file = File.export(quantize.prepare(model, inputs, target="ethos-u", effort="fast"))
