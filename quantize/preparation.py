@@ -9,7 +9,7 @@ from typing import Any
 from graph_transforms import shapes
 from graph_transforms.graph import Graph
 from quantize import sources
-from quantize.calibration import best, features, limits, observation, trained, widths
+from quantize.calibration import best, features, limits, observation, sharing, trained, widths
 from quantize.calibration.summaries import Summaries
 from quantize.calibration.tuning import Calibration, Tuning
 from quantize.data import Samples, collect
@@ -122,7 +122,7 @@ def calibrate(
     )
     evaluate = observation.evaluator(runner, samples)
     if effort == "best":
-        plan = widths.spare_cheap_layers(plan, evaluate)
+        plan = widths.spare_cheap_layers(sharing.with_shared_norms(program, plan), evaluate)
     bounds = observation.bounds_of(plan, extremes)
     result = Calibration(plan, limits.within_limits(plan, bounds, evaluate, limits.MARGIN), tuning)
     if effort == "best":

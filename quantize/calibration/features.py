@@ -15,8 +15,9 @@ from quantize.settings import Settings
 from quantize.simulation.runner import Runner, batches
 
 MAX_SAMPLES = 64
-# Shares of the outputs' variance that rounding an input may add: 20 dB, and 10 dB.
-HARMFUL, RUINOUS = 0.01, 0.1
+# Shares of the outputs' variance that rounding an input may add: 13 dB, and 10 dB.
+HARMFUL, RUINOUS = 0.05, 0.1
+SHARES = (1, 1 / 4, 1 / 16)  # Of its range that an input may be clipped to, if that mends it.
 
 
 def wide_inputs(
@@ -40,9 +41,11 @@ def wide_inputs(
         if is_mask or not _is_lopsided(x, high - low):
             continue
         exact = _outputs(runner, few)
-        if _harm(runner, few, slot, (high - low) / 255, exact) <= HARMFUL:
+        narrow = (_rounded(x, low * share, high * share, 8) for share in SHARES)
+        if any(_harm(runner, few, slot, rounded, exact) <= HARMFUL for rounded in narrow):
             continue
-        if _harm(runner, few, slot, max(high, -low) / 32767, exact) > RUINOUS:
+        peak = max(high, -low)
+        if _harm(runner, few, slot, _rounded(x, -peak, peak, 16), exact) > RUINOUS:
             raise UnsupportedError(
                 f"The features of the input {runner.program.inputs[slot].name!r} differ so much in "
                 "size that one scale loses the small ones, even at 16 bits. Standardize them "
@@ -58,6 +61,11 @@ def _is_lopsided(x: np.ndarray, span: float) -> bool:
     return bool(((spreads > 0) & (spreads * LOPSIDED < span)).any())
 
 
+def _rounded(x: np.ndarray, low: float, high: float, bits: int) -> np.ndarray:
+    step = (high - low) / (2**bits - 1)
+    return (np.round(np.clip(x, low, high) / step) * step).astype(np.float32)
+
+
 def _outputs(runner: Runner, samples: Samples) -> list[np.ndarray]:
     runs = [runner.run(batch) for batch in batches(runner.program, samples)]
     join = np.stack if runner.program.batch_size == 0 else np.concatenate
@@ -65,11 +73,11 @@ def _outputs(runner: Runner, samples: Samples) -> list[np.ndarray]:
 
 
 def _harm(
-    runner: Runner, samples: Samples, slot: int, step: float, exact: list[np.ndarray]
+    runner: Runner, samples: Samples, slot: int, x: np.ndarray, exact: list[np.ndarray]
 ) -> float:
-    """Returns the largest share of an output's variance that rounding one input to `step` adds."""
+    """Returns the largest share of an output's variance that is error with `x` as one input."""
     inputs = list(samples.inputs)
-    inputs[slot] = (np.round(inputs[slot] / step) * step).astype(np.float32)
+    inputs[slot] = x
     rounded = _outputs(runner, Samples(tuple(inputs), None))
     shares = [
         np.mean((y - wanted) ** 2) / variance
