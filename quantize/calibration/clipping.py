@@ -23,6 +23,7 @@ _SATURATING = frozenset(
 _TOLERANT = _SATURATING | frozenset(
     ["ADD", "SUB", "MUL", "MEAN", "SUM", "BATCH_MATMUL", "LEAKY_RELU", "PRELU", "ABS", "QUANTIZE"]
 )
+_RANKING = frozenset(["MAX_POOL_2D", "REDUCE_MAX", "TOPK_V2", "ARG_MAX"])
 SHARES = np.geomspace(1 / 16, 1, 65)
 HEADROOMS = np.geomspace(1, 2, 17)[1:]
 WIDE_HEADROOM = 1.5  # At 16 bits rounding costs next to nothing, and clipping is what is left.
@@ -61,6 +62,7 @@ def tolerates_clipping(places: Sequence[Reading]) -> bool:
 def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.ndarray:
     """Returns new bounds. Those of ranges with a tensor that has no summary stay."""
     bounds = extremes.copy()
+    ranked = {plan.range_numbers.get(s.tensors[0].name) for s in plan.steps if s.kernel in _RANKING}
     for number, places in readings(plan).items():
         if not all(x.name in summaries for x, _ in places):
             continue
@@ -77,8 +79,14 @@ def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.
         elif is_smooth:
             only = steps[0] if len(steps) == 1 else None
             effect = _effect(only) if only and only.kernel in _SATURATING else lambda x: x
-            bounds[number] = _least_error(seen, effect, may_clip=all(steps))
+            may_clip = all(step and not _is_ranked(step, plan, ranked) for step in steps)
+            bounds[number] = _least_error(seen, effect, may_clip)
     return bounds
+
+
+def _is_ranked(step: Step, plan: Plan, ranked: set[int | None]) -> bool:
+    """Says whether a step gives scores of which the highest are picked, as in a heat map."""
+    return step.kernel == "LOGISTIC" and plan.range_numbers[step.outputs[0].name] in ranked
 
 
 def _effect(step: Step) -> Callable[[np.ndarray], np.ndarray]:

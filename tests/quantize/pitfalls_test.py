@@ -211,6 +211,15 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
         samples = normal(64, 3) * np.float32([1e-3, 1, 1])
         self.assertNotIn("INT16", self.check(chain(L.Dense(2), shape=(3,)), samples=samples).types)
 
+    def test_peaks_of_a_heat_map_are_not_clipped(self):
+        def network(x):
+            heat = tf.sigmoid(tf.nn.conv2d(x, normal(3, 3, 4, 2) / 8, 1, "SAME"))
+            return tf.math.top_k(tf.reshape(heat, [-1, 128]), 3).values
+
+        samples = normal(128, *IMAGE)
+        file = File.export(quantize.prepare(network, samples))
+        self.assertAllClose(file(samples)[0], network(samples), atol=0.01)
+
     def test_logarithm_of_power(self):
         def network(x):
             return tf.math.log(tf.reduce_mean(tf.square(x), -1) + 1e-4)
