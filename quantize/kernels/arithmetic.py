@@ -16,7 +16,8 @@ from quantize.kernels.expressions import Expr, call, literal
 from quantize.kernels.steps import Operand, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
-_SUM = {"fuses": True, "combines": "sum", "ratios": (2.0**-10, 256.0)}
+# Past 64, a sum can wrap round in the built-in kernel's 16-bit lanes.
+_SUM = {"fuses": True, "combines": "sum", "ratios": (2.0**-10, 64.0)}
 row("ADD", tf.add, (2, 3), options="Add", version=lambda op: 4 * op.reads("int64"), **_SUM)
 row(
     "SUB",

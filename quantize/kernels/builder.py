@@ -130,7 +130,17 @@ class Builder:
         return named(value.name) if self.region.is_static(value) else self.tensor(value)
 
     def operands(self, values: Sequence[Value]) -> list[Operand]:
-        return [self.operand(value) for value in values]
+        operands = [self.operand(value) for value in values]
+        # The small targets hold int64 indices as int32, and their constants must match.
+        if any(
+            v.dtype == "int64" and getattr(x, "dtype", "") == "int32"
+            for v, x in zip(values, operands)
+        ):
+            return [
+                call("int32", x) if isinstance(x, Expr) and value.dtype == "int64" else x
+                for value, x in zip(values, operands)
+            ]
+        return operands
 
     def tensor(self, value: Value) -> Tensor:
         if self.region.is_static(value):
@@ -202,6 +212,8 @@ class Builder:
         output = tensor_of(node.output())
         # What only moves ids that were declared as floats leaves them integers.
         dtype = None if KERNELS[kernel].rule is RangeRule.FOLLOWS else output.dtype
+        if dtype == "int64" and self.target != "litert" and kernel != "CAST":
+            dtype = None
         return self.emit(kernel, *inputs, shape=output.shape, dtype=dtype, **attrs)
 
     def reshape(self, x: Tensor, sizes: Sequence[Size]) -> Tensor:

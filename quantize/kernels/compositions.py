@@ -135,8 +135,9 @@ def _bucketize(node: Node, b: Builder) -> Tensor:
     if b.target == "litert":
         return reduce(b, "SUM", ones, [-1])
     # The small targets sum quantized values only.
-    parts = [layout.slice_axis(b, ones, x.rank, range(i, i + 1)) for i in range(len(boundaries))]
-    return layout.squeeze(b, functools.reduce(functools.partial(b.emit, "ADD"), parts), [x.rank])
+    rows = b.reshape(ones, [-1, len(boundaries)])
+    parts = [layout.slice_axis(b, rows, 1, range(i, i + 1)) for i in range(len(boundaries))]
+    return b.reshape(functools.reduce(functools.partial(b.emit, "ADD"), parts), b.sizes(x))
 
 
 @lowers("AdjustContrastv2")

@@ -32,6 +32,13 @@ row("LOGICAL_AND", tf.logical_and, (1, 1), covers="LogicalAnd", ethos=NEVER)
 row("LOGICAL_OR", tf.logical_or, (1, 1), covers="LogicalOr", ethos=NEVER)
 row("LOGICAL_NOT", tf.logical_not, (1, 1), covers="LogicalNot", ethos=NEVER)
 row("SELECT_V2", tf.where, (1, 1), RangeRule.SHARED, ethos=NEVER)
+
+
+def _cast_objection(step: Step, target: str) -> str | None:
+    is_lacking = target == "tflite-micro" and step.attrs["to"] in ("uint8", "int64")
+    return f"CAST does not write {step.attrs['to']}; use int32" if is_lacking else None
+
+
 row(
     "CAST",
     lambda x, to: tf.cast(x, to),
@@ -39,6 +46,7 @@ row(
     ethos=NEVER,
     version=lambda op: 3 * op.reads("int8"),
     only_width=lambda step: 16 if step.tensors[0].is_real else None,
+    objection=_cast_objection,
 )
 
 

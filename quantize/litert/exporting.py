@@ -39,6 +39,7 @@ from quantize.simulation.simulator import Simulator
 
 # Enough that rounding in float32 cannot carry a ratio of scales past a kernel's limit.
 _LIMIT_MARGIN = 1.01
+_SOURCE_SUFFIXES = (".pb", ".keras", ".h5", ".hdf5", ".meta", ".index", ".data-", ".npy", ".npz")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +108,11 @@ def _writable(path: PathLike) -> pathlib.Path:
     if file.is_dir() or os.fspath(path).endswith(os.sep):
         raise ExportError(
             f"{path} is a folder. Give a file's name, such as {file / 'model.tflite'}."
+        )
+    if file.exists() and file.suffix.lower().startswith(_SOURCE_SUFFIXES):
+        raise ExportError(
+            f"{path} holds a model or data, which export would destroy. Give another name, such "
+            f"as {file.with_suffix('.tflite')}."
         )
     folder = file.resolve().parent
     if not folder.is_dir():

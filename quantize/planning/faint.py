@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from quantize.kernels import KERNELS
 from quantize.kernels.steps import Step, Tensor
 from quantize.planning.roots import RESOLVED, is_wide
-from quantize.planning.sensitive import Flow, _closure
+from quantize.planning.sensitive import Flow, closure
 
 FAINT = 1 / 4  # Results that stay below this gain 2 bits from a range of their own.
 LONG = 64  # An even row of this length has 4 steps for each entry.
@@ -31,7 +31,7 @@ def probabilities(flow: Flow, spans: Mapping[str, float]) -> set[Step]:
     for step in flow.cover.steps:
         if step.kernel != "SOFTMAX" or (length := step.outputs[0].shape[-1] or LONG) < LONG:
             continue
-        mixers = [other for other in _closure([step], onward) if other.kernel in _MIXERS]
+        mixers = [other for other in closure([step], onward) if other.kernel in _MIXERS]
         if mixers and spans.get(step.outputs[0].name, 1.0) < FAINT:
             found.add(step)
         elif mixers and length > TOO_LONG:
@@ -48,10 +48,10 @@ def logarithms(flow: Flow, spans: Mapping[str, float]) -> set[Step]:
 
     # The upper part of a logarithm that was split spans exactly RESOLVED.
     wide = (s for s in flow.cover.steps if s.kernel == "LOG" and is_wide(s, spans, RESOLVED / 2))
-    return _closure(wide, sources)
+    return closure(wide, sources)
 
 
 def first_readers(flow: Flow, inputs: Collection[Tensor]) -> set[Step]:
     """Returns the steps that read the codes of some inputs, as they come or moved."""
     direct = (step for x in inputs for step in flow.readers.get(x, ()))
-    return _closure(direct, lambda s: flow.after(s) if KERNELS[s.kernel].keeps_range else [])
+    return closure(direct, lambda s: flow.after(s) if KERNELS[s.kernel].keeps_range else [])

@@ -17,7 +17,7 @@ _AVERAGES = frozenset({"MEAN", "SUM"})
 _GATES = frozenset({"LOGISTIC", "TANH"})
 
 
-def _closure(start: Iterable[Step], step: Callable[[Step], Iterable[Step]]) -> set[Step]:
+def closure(start: Iterable[Step], step: Callable[[Step], Iterable[Step]]) -> set[Step]:
     found = set(start)
     stack = list(found)
     while stack:
@@ -80,8 +80,8 @@ def recurrent(flow: Flow) -> set[Step]:
         gated |= loops[step] if step.kernel in _GATES else 0
     cells = {step for step in cover.steps if (loops[step] | own(step)) & gated}
     # The last step's gates, and the sums that feed each step, lie outside but belong to the cell.
-    tails = _closure(cells, lambda s: [n for n in flow.after(s) if _is_cell_op(n)])
-    return _closure(
+    tails = closure(cells, lambda s: [n for n in flow.after(s) if _is_cell_op(n)])
+    return closure(
         tails,
         lambda s: (
             [] if _is_weighted(s) else [n for n in flow.before(s) if _is_cell_op(n) or own(n)]
@@ -121,7 +121,7 @@ def normalising(flow: Flow) -> set[Step]:
         # What is squared is the input or its mean. The input has no more bits to give.
         return [s for s in before if s.kernel in _AVERAGES] if _is_square(step) else before
 
-    found = _closure((step for step in flow.cover.steps if step.kernel == "RSQRT"), sources)
+    found = closure((step for step in flow.cover.steps if step.kernel == "RSQRT"), sources)
     factors: set[Tensor] = set()  # Roots, alone or scaled.
     terms: set[Tensor] = set()  # Products of those with the data.
     for step in flow.cover.steps:
@@ -152,7 +152,7 @@ def lopsided(flow: Flow, spans: Mapping[str, float]) -> set[Step]:
     joins = [
         s for s in flow.cover.steps if s.kernel in ("CONCATENATION", "PACK") and is_lopsided(s)
     ]
-    return _closure(joins, lambda s: flow.after(s) if KERNELS[s.kernel].keeps_range else [])
+    return closure(joins, lambda s: flow.after(s) if KERNELS[s.kernel].keeps_range else [])
 
 
 def overflowing(cover: Cover, spans: Mapping[str, float]) -> list[Step]:
@@ -162,14 +162,3 @@ def overflowing(cover: Cover, spans: Mapping[str, float]) -> list[Step]:
         for step in cover.steps
         if any(spans.get(x.name, 0) > KERNELS[step.kernel].input_spans[1] / 2 for x in step.tensors)
     ]
-
-
-def before_softmax(flow: Flow) -> dict[Tensor, Tensor]:
-    """Maps each tensor that may carry a mask's huge negative numbers to the logits it reaches."""
-    logits = {}
-    for step in reversed(flow.cover.steps):
-        if step.kernel in ("SOFTMAX", "LOG_SOFTMAX"):
-            logits[step.tensors[0]] = step.tensors[0]
-        elif step.outputs[0] in logits and _is_cell_op(step) and step.kernel not in _GATES:
-            logits.update({x: logits[step.outputs[0]] for x in step.tensors if x.is_real})
-    return logits

@@ -25,6 +25,8 @@ from quantize.simulation.strategies import DistributableModel, mean_of_replicas
 from quantize.sources.keras_layers import TRAINING_METHODS
 from quantize.storage import encoding, registration
 
+_MAX_STRETCH = 8.0  # Learning moves a range by a factor of 3,000 at most.
+
 
 class _GraphConstraint(keras.constraints.Constraint):
     def __init__(self, graph_def: GraphDef, shape: Sequence[int]) -> None:
@@ -122,7 +124,11 @@ class QuantizedModel(DistributableModel):
 
     def bounds(self) -> tf.Tensor:
         """Returns the low and high end of each of the plan's ranges."""
-        return self.calibrated_bounds * tf.exp(self.range_stretch)
+        return self.calibrated_bounds * self._stretch()
+
+    def _stretch(self) -> tf.Tensor:
+        # One huge gradient would otherwise overflow the exponential.
+        return tf.exp(tf.clip_by_value(self.range_stretch, -_MAX_STRETCH, _MAX_STRETCH))
 
     def parameter_values(self) -> dict[str, tf.Tensor]:
         """Returns the current weights, by the names under which the plan reads them."""
@@ -163,7 +169,7 @@ class QuantizedModel(DistributableModel):
         changes = mean_of_replicas([tf.stop_gradient(updates[n] - old[n]) for n in names])
         for name, change in zip(names, changes):
             if name == BOUNDS:
-                self.calibrated_bounds.assign_add(change / tf.exp(self.range_stretch))
+                self.calibrated_bounds.assign_add(change / self._stretch())
                 del updates[name]
             else:
                 updates[name] = old[name] + change

@@ -7,6 +7,7 @@ import json
 import pathlib
 import re
 import zipfile
+import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -67,7 +68,15 @@ def _describe(path: pathlib.Path) -> tuple[str, Any]:
             return version.decode() if isinstance(version, bytes) else version, json.loads(config)
     except ModelError:
         raise
-    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+    except (
+        OSError,
+        EOFError,
+        KeyError,
+        ValueError,
+        RecursionError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise ModelError(
             f"{path} is truncated, or is not a Keras file ({error}). Save it again with model.save."
         ) from error

@@ -149,8 +149,11 @@ def _exact_scopes(names: set[str], outermost: str | None) -> Iterator[None]:
         outer = graph.get_name_scope()
         if not outer and name in (outermost, f"{outermost}/"):
             return numbered("")
-        if name in names:
-            return numbered(f"{outer}/{name}/" if outer else f"{name}/")
+        path = f"{outer}/{name}" if outer else name
+        # An op may open a scope that is named as a layer is, such as "add"; those need numbers.
+        if name in names and path not in graph._nodes_by_name:
+            graph.unique_name(name)
+            return numbered(f"{path}/")
         return numbered(name)
 
     graph.name_scope = name_scope

@@ -54,6 +54,8 @@ def load(
       ModelError: if the model cannot be read as asked.
       FileNotFoundError: if there is no such file.
     """
+    if not isinstance(feeds, Mapping | None):
+        raise ModelError(f"feeds is {feeds!r}, but must be a dict of placeholders and values.")
     request = Request(
         data_specs,
         _names(inputs),

@@ -242,6 +242,14 @@ class CheckTest(tf.test.TestCase, parameterized.TestCase):
             quantize.export(qmodel, self.path)
         self.assert_untouched()
 
+    def test_a_source_model_is_never_replaced(self):
+        model, qmodel = two_heads()[:2]
+        model.save(path := self.folder / "source.keras")
+        saved = path.read_bytes()
+        with self.assertRaisesRegex(quantize.ExportError, "source.keras holds a model"):
+            quantize.export(qmodel, path)
+        self.assertEqual(path.read_bytes(), saved)
+
     def test_a_bad_path_is_refused_before_the_model_is_looked_at(self):
         for path, error, message in (
             (self.folder, quantize.ExportError, "is a folder"),

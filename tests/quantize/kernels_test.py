@@ -19,7 +19,7 @@ from tests.quantize.kernel_cases import CASES
 NAMED = [(name, name) for name in CASES]
 # What a small target cannot compose either. `prepare` must refuse these, and no others.
 LACKING = {
-    "tflite-micro": {"top_k", "indices"},
+    "tflite-micro": {"top_k", "indices", "to_bytes"},
     "ethos-u": {
         *("mish", "selu", "sine", "power", "local_response", "mask_from_input"),
         *("argmin", "top_k", "select", "logic", "any_and_all", "one_hot", "indices"),

@@ -56,7 +56,7 @@ class ModelTest(tf.test.TestCase, parameterized.TestCase):
     def test_deep_zoo_model_trains_and_exports(self, name):
         model, inputs = built(name, 8)
         qmodel = quantize.prepare(model, inputs, effort="fast")
-        qmodel.compile(keras.optimizers.SGD(1e-7), "mse")
+        qmodel.compile(keras.optimizers.Adam(1e-5), "mse")
         history = qmodel.fit(inputs[0], np.zeros((8, zoo.CLASSES)), verbose=0)
         self.assertTrue(np.isfinite(history.history["loss"][0]))
         file = File.export(qmodel)

@@ -356,6 +356,13 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(file.ops, ["CONV_2D"])
         self.assertGreater(sqnr(wanted, file(samples)), 30)
 
+    def test_layers_named_like_ops(self):
+        def network(x):
+            x = L.Multiply(name="mul")([L.Add(name="add")([x, x]), x])
+            return L.Dense(2, name="MatMul")(L.GRU(3, unroll=True)(L.LayerNormalization()(x)))
+
+        self.check(functional(network, (2, 16)), decibels=20)
+
     def test_heads_keep_their_order_and_names(self):
         model = functional(lambda x: [L.Dense(n, name=name)(x) for n, name in enumerate("zam", 1)])
         interpreter = self.check(model).interpreter()
