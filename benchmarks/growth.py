@@ -6,6 +6,7 @@ python -m benchmarks.growth [--models=lstm,transformer,convnet,data]
 from __future__ import annotations
 
 import argparse
+import gc
 import pathlib
 import statistics
 import subprocess
@@ -56,6 +57,7 @@ def time_paths(name: str, size: int, folder: pathlib.Path) -> dict[str, float]:
     seconds = {}
 
     def timed(work: str, function: Callable[[], Any]) -> Any:
+        gc.collect()  # Or this work would pay for the last model's graphs.
         start = time.perf_counter()
         result = function()
         seconds[work] = time.perf_counter() - start

@@ -127,9 +127,7 @@ def scale(size: int) -> str:
 
 def main() -> int:
     options = flags.FlagValues()
-    flags.DEFINE_list(
-        "models", "ResNet50,MobileNetV2,DenseNet121", "Keras applications.", flag_values=options
-    )
+    flags.DEFINE_list("models", "ResNet50,MobileNetV2", "Keras applications.", flag_values=options)
     flags.DEFINE_list("sizes", "10000,100000,1000000", "Counts of nodes.", flag_values=options)
     flags.DEFINE_integer("repeats", 5, "Runs of each tool on each model.", flag_values=options)
 

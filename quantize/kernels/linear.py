@@ -232,7 +232,9 @@ def scale_and_shift(node: Node, b: Builder) -> Tensor | None:
         # MUL can clip the huge factor of a mask to what matters; a weight cannot be clipped.
         factors = [link.operands[0].constant for link in links if link.kind == "mul"]
         is_mask = any(f is not None and abs(f.item()) > -MILD_MASK for f in factors)
-        if len(links) < 2 or is_mask:
+        # Over an image's three channels the convolution is far slower than MUL and ADD.
+        is_thin = len(links) == 2 and len(shape) == 4 and channels.count < 4
+        if len(links) < 2 or is_mask or is_thin:
             return None
     x = b.move_axis(b.tensor(data[0]), axis, -1)
     sizes = b.sizes(x)
