@@ -3,8 +3,7 @@
 Names are imported on first use, so that importing the package does not import TensorFlow.
 """
 
-import importlib
-from typing import Any
+from graph_transforms import lazy as _lazy
 
 _EXPORTS = {
     "data_types": ("propagate_data_types",),
@@ -36,15 +35,4 @@ _EXPORTS = {
     "registry": ("Context", "register"),
     "rewriting": ("Report", "Rule", "drop_dead_nodes", "rewrite", "rule"),
 }
-_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__all__, __getattr__, __dir__ = _lazy.exports(__name__, _EXPORTS)
