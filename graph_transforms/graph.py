@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -26,6 +26,9 @@ def parse_input(name: str) -> tuple[str, int]:
         return name[1:], CONTROL
     node, colon, port = name.rpartition(":")
     return (node, int(port)) if colon and port.isdecimal() else (name, 0)
+
+
+_T = TypeVar("_T")
 
 
 class Graph:
@@ -224,8 +227,8 @@ class Graph:
         return other
 
 
-def reachable(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> dict[Node, None]:
-    """Returns `start` and every node that repeated `step`s lead to, as an ordered set."""
+def reachable(start: Iterable[_T], step: Callable[[_T], Iterable[_T]]) -> dict[_T, None]:
+    """Returns `start` and all that repeated `step`s lead to, as an ordered set."""
     found = dict.fromkeys(start)
     stack = list(found)
     while stack:

@@ -176,6 +176,16 @@ def padding_of(node: Node) -> Padding:
     return spatial(node, "explicit_paddings") if padding == "EXPLICIT" else padding
 
 
+def window_counts(
+    x: Tensor, window: Sequence[int], strides: Sequence[int], padding: str
+) -> list[int | None]:
+    """Returns the height and width of the result of sliding a window over an NHWC tensor."""
+    return [
+        size and (size - (1 if padding == "SAME" else extent)) // stride + 1
+        for size, extent, stride in zip(x.shape[1:3], window, strides)
+    ]
+
+
 def same_padding(size: int, window: int, stride: int) -> list[int]:
     total = max((size - 1) // stride * stride + window - size, 0)
     return [total // 2, total - total // 2]
@@ -222,10 +232,7 @@ def _convolve(
         kernel, attrs["depth_multiplier"] = "DEPTHWISE_CONV_2D", outputs // inputs
     else:
         kernel, attrs["groups"] = "CONV_2D", inputs // group_size
-    sizes = [
-        size and (size - (1 if padding == "SAME" else extent)) // stride + 1
-        for size, extent, stride in zip(x.shape[1:3], reach, strides)
-    ]
+    sizes = window_counts(x, reach, strides, padding)
     return b.emit(
         kernel,
         x,

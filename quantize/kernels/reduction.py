@@ -12,7 +12,7 @@ from graph_transforms import affine
 from graph_transforms.graph import Node
 from quantize.kernels import layout, linear
 from quantize.kernels.builder import Builder, Declined, constant, known, lowers, product
-from quantize.kernels.convolution import spatial, stride_objection
+from quantize.kernels.convolution import spatial, stride_objection, window_counts
 from quantize.kernels.expressions import call, literal, named, vector
 from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
@@ -60,10 +60,7 @@ def _pool_2d(
     padding, is_max = node.attr("padding"), node.op.startswith("Max")
     if padding == "EXPLICIT":
         raise Declined("LiteRT's pools have no explicit padding")
-    sizes = [
-        size and (size - (1 if padding == "SAME" else extent)) // stride + 1
-        for size, extent, stride in zip(x.shape[1:3], window, strides)
-    ]
+    sizes = window_counts(x, window, strides, padding)
     if not is_max and sizes == [1, 1] and tuple(window) == x.shape[1:3]:
         # Unlike a pool, a mean has a range of its own, and averages need a far smaller one.
         return reduce(b, "MEAN", x, [1, 2], keep_dims=True)

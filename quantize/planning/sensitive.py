@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable, Mapping
 
+from graph_transforms.graph import reachable
 from quantize.kernels import KERNELS
 from quantize.kernels.expressions import Expr
 from quantize.kernels.steps import Step, Tensor
@@ -18,13 +19,7 @@ _GATES = frozenset({"LOGISTIC", "TANH"})
 
 
 def closure(start: Iterable[Step], step: Callable[[Step], Iterable[Step]]) -> set[Step]:
-    found = set(start)
-    stack = list(found)
-    while stack:
-        new = set(step(stack.pop())) - found
-        found |= new
-        stack += new
-    return found
+    return set(reachable(start, step))
 
 
 def _is_weighted(step: Step) -> bool:
