@@ -44,7 +44,7 @@ def improve(
 ) -> Calibration:
     """Returns a better calibration than `start`, whose ranges are the extremes, or else `start`."""
     # What the graph derives from weights alone need not be derived again by each runner.
-    tuning = Tuning({**(source._parameters or {}), **start.tuning.values})
+    tuning = Tuning({**source.derived_weights, **start.tuning.values})
     program, plan, bounds = source.program, start.plan, start.bounds
     evaluate = observation.evaluator(source, samples)
     seconds = effort_per_sample(program, plan, summaries, evaluate)

@@ -50,6 +50,7 @@ row(
     FOLLOWS,
     options="Pool2D",
     rounds=True,
+    ties_outwards=True,
     objection=_average_objection,
 )
 

@@ -66,6 +66,7 @@ class Kernel:
     fixed: Callable[[Step], tuple[float, int]] | None = None
     # Whether results fall between the levels of a range that the input shares.
     rounds: bool = False
+    ties_outwards: bool = False  # Whether a result midway between two codes goes away from code 0.
     # Whether the kernel rescales the "sum" or the "product" of its inputs to the output's scale,
     # and the least and greatest ratio of scales that every runtime accepts for that.
     combines: str | None = None

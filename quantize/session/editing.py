@@ -10,6 +10,7 @@ from collections.abc import Container
 import tensorflow as tf
 
 from quantize.input_to_ops import InputToOps, Slot
+from quantize.kernels import KERNELS
 from quantize.kernels.steps import Step, Tensor
 from quantize.planning.cover import producers_of
 from quantize.planning.plan import Plan
@@ -127,7 +128,7 @@ class Editor:
                 rewriter.round_operands(step)
                 self._requantize(step)
             for y in filter(self._places.__contains__, step.outputs):
-                self._round(y, rewriter.uses(self._live(y)), step.kernel == "AVERAGE_POOL_2D")
+                self._round(y, rewriter.uses(self._live(y)), KERNELS[step.kernel].ties_outwards)
         return Record(
             options.is_training,
             options.weight_bits,

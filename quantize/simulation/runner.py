@@ -62,7 +62,8 @@ class Runner:
             assert isinstance(cover, Plan)
             self._grids = Grids(cover.ranges, tf.constant(bounds, tf.float32))
         self._simulators: dict[Any, FloatSimulator] = {}
-        self._parameters: dict[str, np.ndarray] | None = None
+        # What the graph derives from weights alone, once a run has shown that shapes play no part.
+        self.derived_weights: dict[str, np.ndarray] = {}
 
         made = {t.name for t in cover.inputs} | {y.name for s in cover.steps for y in s.outputs}
         last_reader = {}
@@ -89,10 +90,15 @@ class Runner:
             simulator.admit(tensor, value)
         return simulator
 
+    def forget_weights(self) -> None:
+        """Drops the simulators' copies of the weights now: a cycle would keep them for long."""
+        while self._simulators:
+            vars(self._simulators.popitem()[1]).clear()
+
     def _derive(self, inputs: Batch) -> dict[str, np.ndarray]:
         """Computes the graph's tensors that come from weights and shapes."""
-        if self._parameters is not None or not self._derived:
-            return self._parameters or {}
+        if self.derived_weights or not self._derived:
+            return self.derived_weights
         graph = Graph(self.program.graph_def)
         values = [graph.value(name) for name in self._derived]
         needed = reachable((value.node for value in values), lambda node: node.producers)
@@ -103,7 +109,7 @@ class Runner:
         }
         derived = dict(zip(self._derived, evaluate(graph, values, feeds)))
         if not any(graph.value(name) in feeds for name in input_tensors(self.program)):
-            self._parameters = derived
+            self.derived_weights = derived
         return derived
 
     def run(

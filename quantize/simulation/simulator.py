@@ -98,7 +98,7 @@ class Simulator(FloatSimulator):
             results = compute(step, operands, activate=not self._clamp_activates(step))
         if kernel.keeps_range and not kernel.rounds:
             return results
-        if step.kernel == "AVERAGE_POOL_2D":
+        if kernel.ties_outwards:
             results = [quantizers.break_ties(results[0], self.grid(step.outputs[0]))]
         return [self._rounded(step, y, result) for y, result in zip(step.outputs, results)]
 
