@@ -12,7 +12,7 @@ from tensorflow.python.training import checkpoint_state_pb2
 
 from graph_transforms.control_flow import inline_calls
 from graph_transforms.errors import GraphError
-from graph_transforms.files import PathLike, read_message
+from graph_transforms.files import PathLike, read_message, user_path
 from graph_transforms.graph import Graph, Node, Value
 
 VARIABLE_OPS = frozenset({"Variable", "VariableV2", "VarHandleOp"})
@@ -96,7 +96,7 @@ def read_variables(
     """Returns the values of the named variable nodes, or of all that the checkpoint has."""
     keys = checkpoint_keys(graph)
     wanted = keys if names is None else {name: keys[name] for name in names}
-    tensors = read_tensors(pathlib.Path(prefix).expanduser(), wanted.values()) if wanted else {}
+    tensors = read_tensors(user_path(prefix), wanted.values()) if wanted else {}
     if names is not None and (missing := [n for n, key in wanted.items() if key not in tensors]):
         raise GraphError(f"The checkpoint {prefix} has no value for the variable {missing[0]!r}.")
     return {name: np.asarray(tensors[key]) for name, key in wanted.items() if key in tensors}

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import importlib
 import itertools
-import pathlib
 import runpy
 import sys
 from collections.abc import Iterator, Sequence
@@ -50,7 +49,7 @@ def _refuse_arguments(arguments: Sequence[str]) -> None:
 
 def _load_plugin(name: str) -> None:
     if name.endswith(".py"):
-        runpy.run_path(str(pathlib.Path(name).expanduser()))
+        runpy.run_path(str(files.user_path(name)))
         return
     try:
         importlib.import_module(name)
@@ -106,7 +105,7 @@ def _transform(options: flags.FlagValues, arguments: list[str]) -> None:
         before = model.freeze(inputs, outputs) if model.checkpoint else model.graph_def
         after = pipeline.run(before, inputs, outputs, calls, print if options.explain else None)
     if options.dump_graphviz:
-        folder = pathlib.Path(options.dump_graphviz).expanduser()
+        folder = files.user_path(options.dump_graphviz)
         folder.mkdir(parents=True, exist_ok=True)
         for name, graph_def in (("before.dot", before), ("after.dot", after)):
             files.write_atomically(folder / name, drawing.to_dot(graph_def).encode())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pathlib
 import secrets
@@ -17,12 +18,23 @@ PathLike = str | os.PathLike[str]
 MAX_PROTO_BYTES = 2**31 - 1
 
 
+def user_path(path: PathLike) -> pathlib.Path:
+    """Expands `~` as a shell does, and refuses a loop of links, which would pass for no file."""
+    expanded = pathlib.Path(os.path.expanduser(path))
+    try:
+        expanded.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise
+    return expanded
+
+
 def read_message(path: PathLike, message: Any, field: str) -> Any:
     """Fills a proto from a binary or text file, in which `field` must be set, and returns it."""
     from google.protobuf import message as protobuf
     from google.protobuf import text_format
 
-    file = pathlib.Path(path).expanduser()
+    file = user_path(path)
     kind = message.DESCRIPTOR.name
     if not file.exists():
         raise FileNotFoundError(f"{file} does not exist.")
@@ -81,7 +93,7 @@ def write_graph(path: PathLike, graph_def: GraphDef, as_text: bool = False) -> N
 
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Writes a whole file or, on any failure, changes nothing. An OSError names `path`."""
-    given = pathlib.Path(path).expanduser()
+    given = user_path(path)
     target = pathlib.Path(os.path.realpath(given))
     partial = target.parent / f".{secrets.token_hex(8)}.partial"
     try:

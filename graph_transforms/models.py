@@ -98,7 +98,7 @@ def read_serving_graph(file: pathlib.Path) -> Any:
 
 def open_model(path: files.PathLike) -> Model:
     """Opens a graph file, a SavedModel's folder or proto, or a checkpoint by any of its names."""
-    path = pathlib.Path(path).expanduser()
+    path = files.user_path(path)
     if file := find_saved_model(path):
         meta = read_serving_graph(file)
         public = {k: v for k, v in sorted(meta.signature_def.items()) if not k.startswith("__")}

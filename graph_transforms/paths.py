@@ -9,13 +9,14 @@ import tempfile
 from collections.abc import Sequence
 
 from graph_transforms.errors import GraphError
+from graph_transforms.files import user_path
 
 _CHECKPOINT_PARTS = (".meta", ".index", ".data-")
 _FOLDER_PARTS = ("saved_model.pb", "fingerprint.pb", "variables", "checkpoint")
 
 
 def _resolved(path: str) -> pathlib.Path:
-    return pathlib.Path(os.path.realpath(os.path.expanduser(path)))
+    return pathlib.Path(os.path.realpath(user_path(path)))
 
 
 def _belongs_to(target: pathlib.Path, source: pathlib.Path) -> bool:

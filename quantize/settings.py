@@ -5,13 +5,12 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import pathlib
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from graph_transforms.errors import suggestion
-from graph_transforms.files import write_atomically
+from graph_transforms.files import user_path, write_atomically
 from quantize.errors import QuantizeError
 
 TARGETS = ("litert", "tflite-micro", "ethos-u")
@@ -116,7 +115,7 @@ def _as_rule(rule: Any) -> Rule:
 def load_recipe(path: str | os.PathLike[str]) -> tuple[Rule, ...]:
     """Reads rules from a JSON file: `{"version": 1, "rules": [...]}`, or the list alone."""
     try:
-        recipe = json.loads(pathlib.Path(path).expanduser().read_bytes())
+        recipe = json.loads(user_path(path).read_bytes())
         recipe = recipe if isinstance(recipe, dict) else {"rules": recipe}
         for key in recipe:
             check_choice("A recipe's key", key, ["version", "rules"])

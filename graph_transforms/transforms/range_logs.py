@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import pathlib
 import re
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from graph_transforms import attributes, editing, signatures
 from graph_transforms.errors import GraphError
+from graph_transforms.files import user_path
 from graph_transforms.graph import Graph, Node
 from graph_transforms.registry import Context, register
 
@@ -58,7 +58,7 @@ def insert_logging(
 
 
 def _read_ranges(path: str) -> dict[str, list[tuple[float, float]]]:
-    text = pathlib.Path(path).expanduser().read_text(encoding="utf-8", errors="replace")
+    text = user_path(path).read_text(encoding="utf-8", errors="replace")
     ranges: dict[str, list[tuple[float, float]]] = {}
     for name, low, high in _RECORD.findall(text):
         ranges.setdefault(name, []).append((float(low), float(high)))

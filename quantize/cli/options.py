@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 import os
-import pathlib
 from typing import Any
 
 from absl import flags
 
 from graph_transforms.commands import UsageError
+from graph_transforms.files import user_path
 from graph_transforms.recipes import parse_shape
 from quantize import settings
 
@@ -114,7 +114,7 @@ def image_keywords(values: flags.FlagValues, *paths: str | None) -> dict[str, An
 def read_data(path: str, max_samples: int, images: dict[str, Any]) -> Any:
     from quantize import data
 
-    source: Any = pathlib.Path(path).expanduser()
+    source: Any = user_path(path)
     if source.is_dir():
         x, labels = data.read_images(source, max_samples=max_samples, **images)
         source = x if labels is None else (x, labels)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graph_transforms.files import user_path
 from quantize.data import files, layout
 from quantize.data.layout import Layout
 from quantize.data.ports import Slot
@@ -48,7 +49,7 @@ def collect(data: Any, max_samples: int) -> Collected:
     if isinstance(data, Samples):
         data = (list(data.inputs), data.labels)
     if isinstance(data, str | os.PathLike):
-        path = os.path.expanduser(data)
+        path = os.fspath(user_path(data))
         with _naming(path):
             return Collected(files.read_arrays(pathlib.Path(path)), max_samples, path)
     return Collected(data() if _is_factory(data) else data, max_samples)

@@ -8,6 +8,7 @@ import pathlib
 import numpy as np
 from PIL import Image, ImageOps
 
+from graph_transforms.files import user_path
 from quantize.data.samples import check_limit, choose
 from quantize.errors import DataError
 
@@ -45,7 +46,7 @@ def read_images(
         raise DataError(f"The image size must be a positive height and width, not {size}.")
     if len(scale_to) != 2 or not np.isfinite(scale_to).all() or scale_to[0] == scale_to[1]:
         raise DataError(f"Scale images to two different numbers, such as (0, 1), not {scale_to}.")
-    root = pathlib.Path(os.path.expanduser(folder))
+    root = user_path(folder)
     paths = _image_paths(root)
     chosen = [paths[index] for index in choose(len(paths), max_samples)]
     low, high = scale_to

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import math
 import os
-import pathlib
 import struct
 import time
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from graph_transforms.commands import silenced_stderr
+from graph_transforms.files import user_path
 from quantize.errors import ModelError
 from quantize.litert.operators import FileTensor, Operator
 
@@ -29,7 +29,7 @@ _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "FULLY
 def is_tflite(model: Any) -> bool:
     if not isinstance(model, str | os.PathLike):
         return False
-    path = pathlib.Path(model).expanduser()
+    path = user_path(model)
     if path.suffix == ".tflite" or not path.is_file():
         return path.suffix == ".tflite"
     with path.open("rb") as file:
@@ -85,7 +85,7 @@ class File:
             self.path, self.content = "<content>", source
         else:
             self.path = os.fspath(source)
-            self.content = pathlib.Path(source).expanduser().read_bytes()
+            self.content = user_path(source).read_bytes()
         try:
             if self.content[4:8] != _IDENTIFIER:
                 raise ValueError("no identifier")

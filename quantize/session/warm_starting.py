@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms import checkpoints
+from graph_transforms.files import user_path
 from quantize.errors import DataError, ModelError
 from quantize.session.records import Record, Site, by_name, read_records, variables_of
 from quantize.simulation import observing
@@ -33,7 +34,7 @@ def warm_start(
       ModelError: if the checkpoint lacks a trainable variable, or has it in another shape.
       FileNotFoundError: if there is no such checkpoint.
     """
-    prefix = checkpoints.find(pathlib.Path(checkpoint).expanduser())
+    prefix = checkpoints.find(user_path(checkpoint))
     if prefix is None:
         raise FileNotFoundError(f"There is no checkpoint at {os.fspath(checkpoint)}.")
     graph = session.graph

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from graph_transforms.checkpoints import find as find_checkpoint
-from graph_transforms.files import read_graph
+from graph_transforms.files import read_graph, user_path
 from graph_transforms.models import find_saved_model
 from quantize.errors import ModelError
 from quantize.sources import checkpoints, keras_files, keras_layers, python_models, saved_models
@@ -24,39 +24,62 @@ _KINDS = (
 )
 
 
+_NEEDED_BY = {
+    "signature": "a SavedModel or a tf.Module",
+    "custom_objects": "a .keras or .h5 file",
+}
+
+
+def _takes(request: Request, kind: str, *used: str) -> None:
+    """Refuses the keywords that this kind of model would ignore."""
+    for keyword, user in _NEEDED_BY.items():
+        if getattr(request, keyword) and keyword not in used:
+            raise ModelError(f"`{keyword}` applies to {user}, but this is {kind}. Leave it out.")
+
+
 def read(model: Any, request: Request) -> Source:
     """Returns a Source whose graph is the caller's own to edit."""
     if isinstance(model, str | os.PathLike):
-        return _read_path(pathlib.Path(model).expanduser(), request)
-    if isinstance(model, tf.compat.v1.GraphDef):
-        return Source(copy.deepcopy(model))
-    if isinstance(model, tf.Graph):
-        return Source(model.as_graph_def())
+        return _read_path(user_path(model), request)
+    if isinstance(model, tf.compat.v1.GraphDef | tf.Graph):
+        _takes(request, "a graph")
+        return Source(model.as_graph_def() if isinstance(model, tf.Graph) else copy.deepcopy(model))
     if isinstance(model, tf.compat.v1.Session):
+        _takes(request, "a session")
         return checkpoints.read_session(model)
     if keras_layers.is_layer(model):
+        _takes(request, "a Keras model in memory")
         return python_models.read_keras(model, request)
     if isinstance(signatures := getattr(model, "signatures", None), Mapping) and signatures:
+        _takes(request, "a loaded SavedModel", "signature")
         function = signatures[saved_models.choose_signature(list(signatures), request.signature)]
         source = python_models.read_loaded(model, function, request)
         variables = {**checkpoints.reference_variables(model, function), **source.variables}
         return dataclasses.replace(source, variables=variables)
-    if callable(model) or isinstance(model, tf.Module):
-        return python_models.read_callable(model, request)
-    raise ModelError(f"A {type(model).__name__} is not a model. {_KINDS}")
+    if isinstance(model, tf.Module):
+        _takes(request, "a tf.Module", "signature")
+    elif callable(model):
+        _takes(request, "a function")
+    else:
+        raise ModelError(f"A {type(model).__name__} is not a model. {_KINDS}")
+    return python_models.read_callable(model, request)
 
 
 def _read_path(path: pathlib.Path, request: Request) -> Source:
     if (file := find_saved_model(path)) is not None:
+        _takes(request, "a SavedModel", "signature")
         return saved_models.read(file, request)
     if (prefix := find_checkpoint(path)) is not None:
+        _takes(request, "a checkpoint")
         return checkpoints.read(prefix)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if path.suffix.lower() in (".keras", ".h5", ".hdf5"):
+        _takes(request, "a Keras file", "custom_objects")
         return python_models.read_keras(keras_files.load(path, request.custom_objects), request)
     if path.is_dir():
         raise ModelError(f"{path} holds no saved_model.pb and no checkpoint. {_KINDS}")
     if path.suffix.lower() in (".tflite", ".onnx", ".pt", ".pth", ".pkl", ".npz", ".npy"):
         raise ModelError(f"{path} is not a float TensorFlow model. {_KINDS}")
+    _takes(request, "a graph file")
     return Source(read_graph(path))

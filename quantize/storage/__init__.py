@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import pathlib
 import zipfile
 import zlib
 from typing import TYPE_CHECKING, Any
 
+from graph_transforms.files import user_path
 from quantize.storage import registration
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def load(path: Any) -> QuantizedModel | None:
     """Returns the quantized model that is saved at `path`, or None if that is anything else."""
     if not isinstance(path, str | os.PathLike):
         return None
-    file = pathlib.Path(path).expanduser()
+    file = user_path(path)
     try:
         with zipfile.ZipFile(file) as archive:
             config = json.loads(archive.read("config.json"))

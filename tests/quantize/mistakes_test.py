@@ -99,6 +99,29 @@ class MistakesTest(tf.test.TestCase, parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, pattern):
             quantize.prepare(**{**self.flags, flag: path}, outputs=["scores"])
 
+    def test_keywords_that_a_source_would_ignore(self):
+        self.assertRegex(self.refusal(signature="serve"), "m.pb: `signature` applies to a SavedM")
+        dense = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        for model in (self.flags["model"], network(), dense, tf.function(tf.nn.relu)):
+            for keyword, value in (("signature", "serve"), ("custom_objects", {"f": abs})):
+                with self.assertRaisesRegex(quantize.ModelError, f"`{keyword}` applies to"):
+                    quantize.prepare(model, X, **{keyword: value})
+        with self.assertRaisesRegex(quantize.ModelError, "`outputs` cannot apply"):
+            quantize.compare(quantize.prepare(network(), X), clean_file(), X, outputs=["dense"])
+
+    @parameterized.parameters("model", "data", "recipe", "output", "report")
+    def test_paths_that_lead_nowhere(self, flag):
+        loop = pathlib.Path(scratch("loop"))
+        loop.symlink_to(loop.name)
+        self.assertRegex(self.refusal(**{flag: loop}), "loop: Too many levels of symbolic links")
+        self.assertIn("~no_such_user/x", self.refusal(**{flag: "~no_such_user/x"}))
+        self.assertTrue(loop.is_symlink())
+
+    def test_unknown_user_from_python(self):
+        for call in (quantize.inspect, quantize.load_recipe, lambda path: file_of(network(), path)):
+            with self.assertRaises(FileNotFoundError):
+                call("~no_such_user/x")
+
     @parameterized.parameters(
         (lambda: edited("dense", input=["scores", "kernel"]), "cycle through"),
         (lambda: edited("dense", input=["features", "gone"]), "'dense' reads 'gone'"),
