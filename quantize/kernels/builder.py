@@ -18,6 +18,24 @@ from quantize.kernels.table import KERNELS, RangeRule
 
 Size = int | Expr
 _MICRO_MOVES_MASKS = ("IDENTITY", "RESHAPE", "STRIDED_SLICE", "SLICE")
+_MICRO_MOVES_REALS = ("GATHER", "GATHER_ND", "TRANSPOSE", "MIRROR_PAD")
+_MICRO_LACKS_INTEGERS = (
+    *_MICRO_MOVES_REALS,
+    *("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "ABS", "ARG_MAX", "ARG_MIN", "SELECT_V2"),
+)
+_LACKS_INT64 = ("RELU", "UNPACK", "ABS", "ARG_MAX", "ARG_MIN", "SQUARED_DIFFERENCE")
+# The kernels that a runtime does not have for indices of a type.
+_LACKING = {
+    ("litert", "int32"): ("RELU",),
+    ("litert", "int64"): _LACKS_INT64,
+    ("tflite-micro", "int32"): ("RELU", *_MICRO_LACKS_INTEGERS),
+    ("tflite-micro", "int64"): (
+        *_LACKS_INT64,
+        *_MICRO_LACKS_INTEGERS,
+        *("ADD", "SUB", "MUL", "CONCATENATION", "PACK", "PAD", "PADV2"),
+        *("SPLIT", "SPLIT_V", "SLICE", "STRIDED_SLICE"),
+    ),
+}
 
 
 class Declined(Exception):
@@ -189,11 +207,13 @@ class Builder:
         activation: str | None = None,
         **attrs: Any,
     ) -> list[Tensor]:
-        is_moving_mask = dtype == "bool" and KERNELS[kernel].rule is RangeRule.FOLLOWS
-        if is_moving_mask and self.target == "tflite-micro" and kernel not in _MICRO_MOVES_MASKS:
-            numbers = self.emit("CAST", inputs[0], dtype="int32", to="int32")
-            moved = self.emit_many(kernel, [numbers, *inputs[1:]], shapes, "int32", **attrs)
-            return [self.emit("NOT_EQUAL", y, literal(0), dtype="bool") for y in moved]
+        if dtype == "bool" and (moved := self._moved_masks(kernel, inputs, shapes, attrs)):
+            return moved
+        # The type that the kernel works on: its result's, unless that is a position.
+        worked = dtype if not kernel.startswith("ARG_") else getattr(inputs[0], "dtype", "")
+        if isinstance(worked, str) and kernel in _LACKING.get((self.target, worked), ()):
+            hint = "; use int32" * (kernel not in _LACKING.get((self.target, "int32"), ()))
+            raise Declined(f"on {self.target}, {kernel} does not work on {worked}{hint}")
         stem = f"{self.nodes[0].name}#{len(self.steps)}"
         names = [stem] if len(shapes) == 1 else [f"{stem}.{i}" for i in range(len(shapes))]
         dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
@@ -206,6 +226,29 @@ class Builder:
             raise Declined(f"on {self.target}, {reason}")
         self.steps.append(step)
         return outputs
+
+    def _moved_masks(
+        self, kernel: str, inputs: Sequence[Operand], shapes: Sequence[Shape], attrs: dict[str, Any]
+    ) -> list[Tensor]:
+        """Moves masks as numbers, if the target's kernel does not take them as they are."""
+        is_micro = self.target == "tflite-micro"
+        is_mover = KERNELS[kernel].rule is RangeRule.FOLLOWS and kernel not in _MICRO_MOVES_MASKS
+        if not (kernel == "PACK" or (is_micro and (is_mover or kernel in _MICRO_MOVES_REALS))):
+            return []
+        dtype = "float32" if kernel in _MICRO_MOVES_REALS else "int32"
+        one, zero = literal(1, dtype), literal(0, dtype)
+
+        def number(mask: Operand) -> Operand:
+            if isinstance(mask, Expr):
+                return call(dtype, mask)
+            if dtype == "int32":
+                return self.emit("CAST", mask, dtype=dtype, to=dtype)
+            return self.emit("SELECT_V2", mask, one, zero, dtype=dtype)
+
+        count = len(inputs) if kernel == "PACK" else 1
+        operands = [*map(number, inputs[:count]), *inputs[count:]]
+        moved = self.emit_many(kernel, operands, shapes, dtype, **attrs)
+        return [self.emit("NOT_EQUAL", y, zero, dtype="bool") for y in moved]
 
     def like(self, node: Node, kernel: str, *inputs: Operand, **attrs: Any) -> Tensor:
         """Adds a step whose output has the shape and type of a node's."""

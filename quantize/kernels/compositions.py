@@ -2,73 +2,30 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 
 import numpy as np
 
 from graph_transforms.graph import Node
-from graph_transforms.patterns import Pattern
-from quantize.kernels import layout, linear
+from quantize.kernels import guards, indices, layout, linear, matrices, powers  # noqa: F401
 from quantize.kernels.builder import (
     Builder,
-    Claim,
     Declined,
     constant,
     known,
     lowers,
-    recognises,
     shape_of,
 )
+from quantize.kernels.convolution import same_padding
 from quantize.kernels.expressions import Expr, call, literal
-from quantize.kernels.logic import select
+from quantize.kernels.logic import matches, select
 from quantize.kernels.reduction import reduce
 from quantize.kernels.steps import Tensor
-
-_GUARDED_PEAK = Pattern(
-    "Select|SelectV2", Pattern("IsFinite", Pattern("Max", name="peak"), name="test"), "peak", "else"
-)
-
-
-@recognises("Select|SelectV2")
-def _guarded_peak(root: Node, b: Builder) -> Claim | None:
-    """Log-sum-exp tests its maximum for infinity, which no code stands for."""
-    if (match := _GUARDED_PEAK.match(root)) is None:
-        return None
-    return Claim([match["test"].node, root], lambda _, b: b.tensor(match["peak"]))
 
 
 def _places(count: int) -> Expr:
     return literal(range(count))
-
-
-@lowers("MatrixBandPart")
-def _band(node: Node, b: Builder) -> Tensor:
-    x = b.tensor(node.inputs[0])
-    rows, columns = known(*x.shape[-2:])
-    below, above = (constant(value, "band").item() for value in node.inputs[1:])
-    depth = call("reshape", _places(rows), [-1, 1]) - _places(columns)
-    is_inside = call(
-        "LogicalAnd",
-        call("LessEqual", depth, rows if below < 0 else below),
-        call("LessEqual", -depth, columns if above < 0 else above),
-    )
-    if x.dtype == "bool":
-        return b.emit("LOGICAL_AND", x, is_inside)
-    return select(b, node, is_inside, x, literal(0, x.dtype))
-
-
-@lowers("MatrixDiagPart|MatrixDiagPartV2|MatrixDiagPartV3")
-def _diagonal(node: Node, b: Builder) -> Tensor:
-    x = b.tensor(node.inputs[0])
-    if len(node.inputs) > 1 and np.any(constant(node.inputs[1], "offset")):
-        raise Declined("only the main diagonal has an integer form")
-    rows, columns = known(*x.shape[-2:])
-    # Ethos-U takes no stride along the last axis.
-    flat = b.reshape(x, [*b.sizes(x)[:-2], rows * columns, 1])
-    last = (min(rows, columns) - 1) * (columns + 1)
-    y = layout.slice_axis(b, flat, x.rank - 2, range(0, last + 1, columns + 1))
-    return b.reshape(y, b.sizes(y)[:-1])
 
 
 @lowers("Cumprod")
@@ -93,11 +50,18 @@ def _running_product(node: Node, b: Builder) -> Tensor:
 
 @lowers("UnsortedSegmentSum|SegmentSum")
 def _segment_sum(node: Node, b: Builder) -> Tensor:
-    """With fixed segments, as in a graph network, it is a product with ones and zeros."""
+    """It is a product with ones and zeros, which are weights if the segments are fixed."""
     x, segments = b.tensor(node.inputs[0]), node.inputs[1]
     if not x.is_real or len(shape_of(segments)) != 1:
         raise Declined("only real rows, with one segment each, can be summed")
     (count,) = known(shape_of(node.output())[0])
+    if not b.region.is_static(segments):
+        is_member = matches(b, b.tensor(segments), count)
+        ones = b.emit("SELECT_V2", is_member, literal(1.0), literal(0.0), dtype="float32")
+        rest = known(*x.shape[1:])
+        rows = b.reshape(x, [-1, math.prod(rest)])
+        y = linear.batch_matmul(b, ones, rows, (count, math.prod(rest)), adj_x=True)
+        return b.reshape(y, [count, *rest])
     column = call("reshape", b.index(segments, "list of segments"), [-1, 1])
     members = call("float32", call("Equal", column, _places(count)))
     y = linear.dense(b, b.move_axis(x, 0, -1), members, count, linear.Epilogue())
@@ -122,26 +86,71 @@ def _reverse_sequence(node: Node, b: Builder) -> Tensor:
     return b.transpose(y, np.argsort(order).tolist())
 
 
-@lowers("Bucketize")
-def _bucketize(node: Node, b: Builder) -> Tensor:
-    x, boundaries = b.tensor(node.inputs[0]), node.attr("boundaries")
-    if not boundaries:
-        raise Declined("it has no boundaries")
-    edges = literal(boundaries if x.is_real else list(map(math.ceil, boundaries)), x.dtype)
-    shape = (*x.shape, len(boundaries))
-    column = layout.expand_dims(b, x, x.rank)
-    is_past = b.emit("GREATER_EQUAL", column, edges, shape=shape, dtype="bool")
-    ones = b.emit("CAST", is_past, dtype="int32", to="int32")
-    if b.target == "litert":
-        return reduce(b, "SUM", ones, [-1])
-    # The small targets sum quantized values only.
-    rows = b.reshape(ones, [-1, len(boundaries)])
-    parts = [layout.slice_axis(b, rows, 1, range(i, i + 1)) for i in range(len(boundaries))]
-    return b.reshape(functools.reduce(functools.partial(b.emit, "ADD"), parts), b.sizes(x))
-
-
 @lowers("AdjustContrastv2")
 def _adjust_contrast(node: Node, b: Builder) -> Tensor:
     x, factor = b.tensor(node.inputs[0]), b.static(node.inputs[1], "factor")
     mean = reduce(b, "MEAN", x, [-3, -2], keep_dims=True)
     return b.emit("ADD", b.emit("MUL", x, factor), b.emit("MUL", mean, 1.0 + -factor))
+
+
+@lowers("Fill")
+def _fill(node: Node, b: Builder) -> Tensor:
+    x = b.reshape(b.tensor(node.inputs[1]), [1] * len(shape_of(node.output())))
+    return b.like(node, "BROADCAST_TO", x, b.index(node.inputs[0], "shape"))
+
+
+@lowers("Dilation2D")
+def _dilation(node: Node, b: Builder) -> Tensor:
+    """The largest of the shifted images, each raised by its entry of the filter."""
+    x, heights = b.tensor(node.inputs[0]), b.static(node.inputs[1], "filter")
+    window, shape = known(*shape_of(node.inputs[1])[:2]), shape_of(node.output())
+    strides, rates, padding = (
+        node.attr("strides")[1:3],
+        node.attr("rates")[1:3],
+        node.attr("padding"),
+    )
+    array = node.inputs[1].constant
+    if array is not None and (array == array[0, 0]).all() and max(rates) == 1:
+        y = b.like(
+            node,
+            "MAX_POOL_2D",
+            x,
+            padding=padding,
+            filter_height=window[0],
+            filter_width=window[1],
+            stride_h=strides[0],
+            stride_w=strides[1],
+        )
+        return b.emit("ADD", y, literal(array[0, 0])) if array.any() else y
+    sizes, counts = known(*x.shape[1:3]), known(*shape[1:3])
+    reach = [(n - 1) * rate + 1 for n, rate in zip(window, rates)]
+    amounts = list(map(same_padding, sizes, reach, strides)) if padding == "SAME" else [[0, 0]] * 2
+    padded = layout.pad(b, x, [[0, 0], *amounts, [0, 0]])
+
+    def places(tap: tuple[int, ...], axis: int) -> range:
+        start = tap[axis] * rates[axis]
+        return range(start, start + (counts[axis] - 1) * strides[axis] + 1, strides[axis])
+
+    def inside(tap: tuple[int, ...], axis: int) -> list[bool]:
+        return [0 <= place - amounts[axis][0] < sizes[axis] for place in places(tap, axis)]
+
+    def is_whole(tap: tuple[int, ...]) -> bool:
+        return all(inside(tap, 0) + inside(tap, 1))
+
+    def raised(tap: tuple[int, ...]) -> Tensor:
+        rows = layout.slice_axis(b, padded, 1, places(tap, 0))
+        height = call("gather", call("gather", heights, tap[0]), tap[1])
+        return b.emit("ADD", layout.slice_axis(b, rows, 2, places(tap, 1)), height)
+
+    first, *rest = sorted(itertools.product(*map(range, window)), key=is_whole, reverse=True)
+    if not is_whole(first):
+        raise Declined("every entry of its filter reaches the padding")
+    y = raised(first)
+    for tap in rest:
+        larger = b.emit("MAXIMUM", y, raised(tap))
+        if not is_whole(tap):  # Padding stands for minus infinity, which has no code.
+            rows, columns = (literal(inside(tap, axis)) for axis in (0, 1))
+            rows, columns = call("reshape", rows, [-1, 1, 1]), call("reshape", columns, [-1, 1])
+            larger = select(b, node, call("LogicalAnd", rows, columns), larger, y)
+        y = larger
+    return y

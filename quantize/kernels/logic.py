@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import tensorflow as tf
 
 from graph_transforms.graph import Node, Value, reachable
@@ -16,7 +18,7 @@ from quantize.kernels.builder import (
     recognises,
     shape_of,
 )
-from quantize.kernels.expressions import call, literal
+from quantize.kernels.expressions import Expr, call, literal
 from quantize.kernels.steps import Operand, Step, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
@@ -65,11 +67,14 @@ def _select(node: Node, b: Builder) -> Tensor:
 
 def select(b: Builder, node: Node, condition: Operand, *choices: Operand) -> Tensor:
     dtype = b.tensor(node.output()).dtype
-    if b.target == "tflite-micro" and dtype == "int32" and isinstance(condition, Tensor):
+    if b.target == "tflite-micro" and dtype in ("int32", "int64") and isinstance(condition, Tensor):
         # Its SELECT_V2 takes quantized values only.
-        x, y = choices
+        is_wide, dtype = dtype == "int64", "int32"
+        x, y = (call(dtype, v) if isinstance(v, Expr) and is_wide else v for v in choices)
         gap = b.like(node, "SUB", x, y) if Tensor in map(type, choices) else call("Sub", x, y)
         is_chosen = b.emit("CAST", condition, dtype=dtype, to=dtype)
+        if any(getattr(v, "dtype", dtype) != dtype for v in choices):
+            raise Declined("on tflite-micro, it cannot choose between int64 values; use int32")
         return b.like(node, "ADD", b.like(node, "MUL", is_chosen, gap), y)
     if b.has("SELECT_V2") or isinstance(condition, Tensor):
         return b.like(node, "SELECT_V2", condition, *choices)
@@ -98,7 +103,7 @@ row(
 )
 
 
-_MOVES = {"Reshape", "ExpandDims", "Squeeze", "Transpose", "Slice", "StridedSlice", "Identity"}
+MOVES = {"Reshape", "ExpandDims", "Squeeze", "Transpose", "Slice", "StridedSlice", "Identity"}
 
 
 _ALMOST_HALF = 0.49  # A half would leave a whole number on a tie.
@@ -106,7 +111,7 @@ _ALMOST_HALF = 0.49  # A half would leave a whole number on a tie.
 
 def _holds_integers(node: Node, b: Builder) -> bool:
     """Says whether a real tensor's codes are the integers that it was cast from."""
-    while node.op in _MOVES or node.op == "ResizeNearestNeighbor":
+    while node.op in MOVES or node.op == "ResizeNearestNeighbor":
         node = node.inputs[0].node
     is_cast = node.op == "Cast" and node.attr("SrcT") in (tf.int32, tf.int64)
     return is_cast and not b.tensor(node.inputs[0]).is_real
@@ -116,9 +121,9 @@ def final_readers(value: Value, region: Region) -> list[Node]:
     """Returns the nodes that read a value, past those that only move it."""
 
     def onward(node: Node) -> list[Node]:
-        return region.readers(node.output()) if node.op in _MOVES else []
+        return region.readers(node.output()) if node.op in MOVES else []
 
-    return [node for node in reachable(region.readers(value), onward) if node.op not in _MOVES]
+    return [node for node in reachable(region.readers(value), onward) if node.op not in MOVES]
 
 
 def _is_result(cast: Node, b: Builder) -> bool:
@@ -153,6 +158,8 @@ def _lower_cast(node: Node, b: Builder) -> Tensor:
 
 def _cast(node: Node, b: Builder, source: Value) -> Tensor:
     x, y = b.tensor(source), b.tensor(node.output())
+    if y.dtype == "int64" and x.dtype != "int64" and b.target == "tflite-micro":
+        y = dataclasses.replace(y, dtype="int32")  # As it holds all other indices.
     if x.dtype == y.dtype:
         return x
     if y.is_real:
@@ -163,7 +170,7 @@ def _cast(node: Node, b: Builder, source: Value) -> Tensor:
             x = b.emit("MAXIMUM", x, literal(-32768, x.dtype))
         return b.like(node, "FROM_INTEGER", x)
     if not x.is_real or (y.dtype != "bool" and _holds_integers(source.node, b)):
-        return b.like(node, "CAST", x, to=y.dtype)
+        return b.emit("CAST", x, shape=y.shape, dtype=y.dtype, to=y.dtype)
     if y.dtype == "bool":
         return b.like(node, "NOT_EQUAL", x, literal(0.0))
     if not _is_result(node, b):
@@ -173,13 +180,16 @@ def _cast(node: Node, b: Builder, source: Value) -> Tensor:
     return _nearest_integers(b, b.emit("SUB", x, half), y.dtype)
 
 
+def matches(b: Builder, x: Tensor, count: int) -> Tensor:
+    """Compares indices with each of `count` classes, along a new last axis."""
+    classes, shape = literal(range(count), x.dtype), (*x.shape, count)
+    return b.emit("EQUAL", layout.expand_dims(b, x, x.rank), classes, shape=shape, dtype="bool")
+
+
 @lowers("OneHot")
 def _one_hot(node: Node, b: Builder) -> Tensor:
     indices, depth, on, off = node.inputs
-    x = b.tensor(indices)
-    count = constant(depth, "depth").item()
-    classes, shape = literal(range(count), x.dtype), (*x.shape, count)
-    is_on = b.emit("EQUAL", layout.expand_dims(b, x, x.rank), classes, shape=shape, dtype="bool")
+    is_on = matches(b, b.tensor(indices), constant(depth, "depth").item())
     dtype = b.tensor(node.output()).dtype
     y = b.emit("SELECT_V2", is_on, *b.operands([on, off]), dtype=dtype)
     return b.move_axis(y, -1, node.attr("axis"))

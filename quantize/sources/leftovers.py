@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+import numpy as np
+
 from graph_transforms.graph import Graph, Node, Value
 from graph_transforms.patterns import OneOf, Pattern
 from quantize.sources.safety import refusal
@@ -88,6 +90,11 @@ _CORRECTED = Pattern(
     "Sub", _VARIANCE, Pattern("Square", Pattern("Mean", "gap", "last", name="zero"))
 )
 _CLAMPED = Pattern("Maximum", _VARIANCE, _is(0))
+_LIMITED_BINS = Pattern(
+    "Minimum",
+    Pattern("Const", name="most"),
+    Pattern("Maximum", Pattern("Const", name="least"), "needed"),
+)
 _NEUTRAL_OPERAND = {op: _is(number) for op, number in _NEUTRAL.items()}
 
 
@@ -110,6 +117,13 @@ def _unchanged_input(node: Node) -> Value | None:
             return match["variance"]
     if node.op == "Maximum" and (match := _CLAMPED.match(node)):
         return match["variance"]
+    if node.op == "Minimum" and (match := _LIMITED_BINS.match(node)):
+        # An encoding takes its count of bins from the data, and then fixes it with two limits.
+        is_count = all("Bincount" in n.op and n.inputs[1].node is node for n in node.consumers)
+        if is_count and np.all(
+            match["least"].node.attr("value") >= match["most"].node.attr("value")
+        ):
+            return match["most"]
     return None
 
 

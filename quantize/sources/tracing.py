@@ -15,6 +15,7 @@ from graph_transforms.graph import Graph, GraphDef, Node, reachable
 from quantize.errors import ModelError
 from quantize.program import Variable
 from quantize.sources.source import End, Source, index_structure
+from quantize.sources.vocabularies import inline_lookups
 
 _STEP_OPS = frozenset({"Round", "Rint", "Floor", "Ceil", "Sign", "Greater", "GreaterEqual"})
 
@@ -88,7 +89,7 @@ class Tracer:
         seen = [Description(v, v.name.removesuffix(":0"), v.trainable) for v in traced.variables]
         known = {id(_handle(entry[0])): entry for entry in (*seen, *self.describe())}
         taken = {variable.tensor for variable in self._variables.values()}
-        variables = {}
+        variables, tables = {}, []
         for captured, placeholder in zip(
             traced.captured_inputs, traced.inputs[len(self.input_names) :]
         ):
@@ -96,7 +97,8 @@ class Tracer:
             if captured.dtype != tf.resource:
                 new = graph.add_constant(f"{old.name}/value", captured.numpy()).node
             elif (variable := self._variable(captured, known, old, taken)) is None:
-                continue  # A table, which is refused if the outputs need it.
+                tables.append((old, captured))
+                continue
             else:
                 if variable.tensor in graph.nodes:
                     graph.rename(graph.node(variable.tensor), graph.unique_name(variable.tensor))
@@ -110,6 +112,8 @@ class Tracer:
                 variables[new.name] = variable
             old.output().replace_uses(new.output())
             graph.remove([old])
+        for table, handle in tables:  # One that stays is refused if the outputs need it.
+            inline_lookups(graph, table, handle)
         return variables
 
     def _variable(

@@ -217,12 +217,12 @@ class TrainingTest(tf.test.TestCase, parameterized.TestCase):
     def test_an_op_with_no_kernel_is_reported(self):
         def odd(x, training):
             x = models.conv(x, "first", 2, activation=tf.sigmoid)
-            x = tf.math.atan2(x, x[:, ::-1])
+            x = tf.math.igamma(x, x[:, ::-1])
             return models.conv(x, "second", 2)
 
-        with self.assertWarnsRegex(UserWarning, "Atan2"):
+        with self.assertWarnsRegex(UserWarning, "Igamma"):
             script = trained(odd, steps=2)
-        with self.assertRaisesRegex(ValueError, "Atan2"):
+        with self.assertRaisesRegex(ValueError, "Igamma"):
             script.export()
 
     def test_a_layer_in_a_loop_is_reported(self):
