@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from graph_transforms import attributes, editing, recipes, registry, signatures, transforms
+from graph_transforms import (
+    attributes,
+    collector,
+    editing,
+    recipes,
+    registry,
+    signatures,
+    transforms,
+)
 from graph_transforms.errors import GraphError, suggestion
 from graph_transforms.graph import Graph, GraphDef, parse_input
 
@@ -43,18 +50,6 @@ def plan(recipe: str | Iterable[str]) -> list[Call]:
         lenient = registry.IGNORE_ERRORS.parse(name, given.get("ignore_errors", ()))
         calls.append(Call(transform, transform.parse_parameters(given), lenient))
     return calls
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A big graph is millions of live objects, which the collector would scan again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager
@@ -99,7 +94,7 @@ def _check_declared(graph: Graph, names: Iterable[str]) -> None:
                 raise GraphError(f"There is no tensor {name!r}: that node has {count} outputs.")
 
 
-@_collector_paused()
+@collector.paused()
 def run(
     graph_def: GraphDef,
     inputs: Sequence[str],

@@ -41,7 +41,7 @@ def assert_matches_simulation(
     """
     program = qmodel.program
     samples = collect(data, max_samples).fit_to(program.inputs, program.batch_size)
-    twins = Twins(program, qmodel.plan, tflite.File(path), samples, qmodel.runner)
+    twins = Twins(program, qmodel.plan, tflite.File(path), samples, qmodel.runner())
     for score, tensor in zip(comparison.measure(twins).outputs, twins.outputs):
         stored = twins.file.before_dequantize(tensor)
         if stored.is_quantized:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from graph_transforms import collector
 from graph_transforms.files import write_atomically
 from quantize import progress, sources, storage
 from quantize.data import Collected, collect
-from quantize.errors import DataError
+from quantize.errors import DataError, ModelError
 from quantize.inspection import sensitivity
 from quantize.inspection.remedies import OVERALL_ADVICE, LayerScore
 from quantize.inspection.scores import OutputScore, Scorer, labels_for
@@ -185,6 +186,11 @@ def pair(model: Any, file: File, collected: Collected, **loading: Any) -> Twins:
     model = storage.load(model) or model
     if not isinstance(model, QuantizedModel):
         program = sources.load(model, data_specs=collected.guess_specs(), training=False, **loading)
+    elif given := [keyword for keyword, value in loading.items() if value]:
+        raise ModelError(
+            f"The model is quantized already, so `{given[0]}` cannot apply. Leave it out, or give "
+            "the float model."
+        )
     else:
         program = model.program
     samples = collected.fit_to(program.inputs, program.batch_size)
@@ -245,6 +251,7 @@ def measure(twins: Twins) -> Comparison:
     )
 
 
+@collector.paused()
 def compare(
     model: Any,
     tflite: str | os.PathLike[str] | bytes,

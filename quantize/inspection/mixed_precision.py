@@ -216,7 +216,9 @@ def choose_widths(
     with progress.bar("Trying widths", 0) as advance:
 
         def make(chosen: tuple[Rule, ...]) -> _Trial:
+            nonlocal model
             qmodel = prepare(model, data, rules=fixed + chosen, **options)
+            model = qmodel.program  # Read and traced once, for all trials.
             advance(1)
             return _Trial(qmodel, export_options or {}, held_out)
 

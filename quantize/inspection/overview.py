@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graph_transforms import collector
 from graph_transforms.attributes import Shape
 from quantize import sources, storage
 from quantize.errors import QuantizeError
@@ -100,6 +101,7 @@ class Inspection:
         return json.dumps(dataclasses.asdict(self), indent=2)
 
 
+@collector.paused()
 def inspect(
     model: Any,
     *,

@@ -24,7 +24,7 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def energy(x: np.ndarray) -> float:
-    return float(np.sum(np.square(x), dtype=np.float64))
+    return float(np.vdot(x, x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,9 @@ class Scorer:
         elif self._targets is not None:
             targets = self._targets[rows].reshape(wanted.shape)
             self._count += targets.size
-            self._against_labels += [energy(y - targets) for y in (wanted, actual)]
+            self._against_labels += [
+                energy(y.astype(np.float64) - targets) for y in (wanted, actual)
+            ]
 
     def score(self) -> OutputScore:
         figures: dict[str, Any] = {}

@@ -10,6 +10,7 @@ cancel earlier errors is not blamed for differing from float.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,12 +27,22 @@ from quantize.inspection.twins import Batch, Twins
 from quantize.kernels.steps import Tensor
 
 # In activation values: how many a batch holds, and how many are looked at in all.
-_BATCH_VALUES, _TOTAL_VALUES = 2**24, 2**28
+_BATCH_VALUES, _TOTAL_VALUES = 2**24, 2**26
 _SAMPLES = (16, 512)
+_NOISE_SAMPLES = 16  # Enough to price rounding, which only tells one cause from another.
 _PLOTTED_VALUES = 8192
 _BINS = 48
 # Channel gains are taken for equalization if they explain all but this much of a layer's error.
 _UNEXPLAINED = 0.25
+
+
+@functools.lru_cache(maxsize=64)
+def _plotted_places(size: int, count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(size, size=min(count, size))
+
+
+def _finite(x: np.ndarray, otherwise: Any) -> np.ndarray:
+    return x if math.isfinite(energy(x)) else np.where(np.isfinite(x), x, otherwise)
 
 
 class _Tally:
@@ -45,15 +56,17 @@ class _Tally:
             low, high = site.stored.decode(np.array([codes.min, codes.max])).tolist()
             self.limits = low, high
         self.signal = self.noise = self.cost = self._clipping_cost = self._rounding_cost = 0.0
+        self._priced_cost = 0.0  # The cost on those samples that `_rounding_cost` is from.
         self._inner_noise = self._rounding_noise = 0.0
+        self.own: Any = None  # The error that this site adds to the batch, if any.
         self._count = self._clipped = 0
         self._moments: Any = 0.0
         self._plotted: list[np.ndarray] = []
 
-    def _gains(self, exact: np.ndarray, held: np.ndarray) -> Any:
+    def _gains(self, exact: np.ndarray, held: np.ndarray) -> np.ndarray | None:
         """Finds the factor by which the file scales each channel, to undo it in the next layer."""
-        if self._is_output or self.site.step is None or exact.ndim < 2 or not exact.size:
-            return 1.0
+        if self._is_output or self.site.step is None or exact.ndim < 2:
+            return None
         inside = (held > self.limits[0]) & (held < self.limits[1])
         x, y = (np.reshape(v * inside, (-1, v.shape[-1])) for v in (exact, held))
         products = [np.einsum("ij,ij->j", a, b) for a, b in ((x, x), (x, y), (y, y))]
@@ -61,43 +74,54 @@ class _Tally:
         xx, xy, yy = self._moments
         gains = np.divide(xy, xx, out=np.ones_like(xx), where=(xy > 0) & (xx > 0))
         before, after = (np.sum(yy - 2 * g * xy + g * g * xx) for g in (1, gains))
-        return gains.astype(np.float32) if after < _UNEXPLAINED * before else 1.0
+        return gains.astype(np.float32) if after < _UNEXPLAINED * before else None
 
-    def add(self, exact: np.ndarray, held: np.ndarray, reference: Any, plotted: int) -> Any:
+    def add(self, exact: np.ndarray, held: np.ndarray, reference: Any, plotted: int) -> np.ndarray:
         """Returns the file's values in the float model's units. `charge` then prices the error."""
-        gains = self._gains(exact, held)
-        scaled, actual = exact * gains, held / gains
-        inside = np.clip(scaled, *self.limits)
-        stored = self.site.stored
-        step = float(stored.scale[0]) if stored.is_quantized else 0.0
+        self.own = None
+        scaled = actual = exact
+        if not np.array_equal(exact, held):  # Most ops that only move values add no error.
+            gains = self._gains(exact, held)
+            scaled, actual = (exact, held) if gains is None else (exact * gains, held / gains)
+            self.own = actual - exact
+            self._parts = [x if gains is None else x / gains for x in self._split(scaled, held)]
         self.signal += energy(reference)
         self.noise += energy(actual - reference)
-        self._inner_noise += energy(held - inside)
-        rounding = np.rint(inside / step) * step - inside if step else inside * 0
-        self._rounding_noise += energy(rounding)
         self._count += scaled.size
-        self._clipped += int(np.count_nonzero(np.abs(scaled - inside) > step))
-        flat = scaled.ravel()
-        if flat.size:
-            chosen = np.random.default_rng(0).integers(flat.size, size=min(plotted, flat.size))
-            self._plotted += [flat[chosen], np.array([flat.min(), flat.max()])]
-        self.own = actual - exact
-        self._parts = (inside - scaled) / gains, rounding / gains
+        if (flat := scaled.ravel()).size:
+            chosen = flat[_plotted_places(flat.size, plotted)]
+            self._plotted += [chosen, np.array([flat.min(), flat.max()])]
         return actual
 
-    def charge(self, slope: np.ndarray, random_slope: np.ndarray) -> None:
-        """Takes the gradients of the outputs along their error, and along a random direction."""
+    def _split(self, scaled: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns what the file's range clips from values, and what its grid then rounds."""
+        stored = self.site.stored
+        step = float(stored.scale[0]) if stored.is_quantized else 0.0
+        inside = np.clip(scaled, *self.limits)
+        clipping = inside - scaled
+        rounding = np.rint(inside / step) * step - inside if step else inside * 0
+        self._inner_noise += energy(held - inside)
+        self._rounding_noise += energy(rounding)
+        self._clipped += int(np.count_nonzero(np.abs(clipping) > step))
+        return clipping, rounding
+
+    def charge(self, slope: np.ndarray, random_slope: np.ndarray | None = None) -> None:
+        """Takes the gradient towards the outputs' error, and one in a random direction."""
         clipping, rounding = self._parts
-        self.cost += float(np.vdot(slope, self.own))
+        cost = float(np.vdot(slope, self.own))
+        self.cost += cost
         self._clipping_cost += float(np.vdot(slope, clipping))
-        self._rounding_cost += energy(random_slope * rounding)  # As noise, it has no direction.
+        if random_slope is not None:
+            self._priced_cost += cost
+            self._rounding_cost += energy(random_slope * rounding)  # Noise has no direction.
 
     @property
     def cause(self) -> str:
         if self._clipping_cost > self.cost / 2 > 0:
             return "clipping"
         is_beyond_rounding = (
-            self._inner_noise > 1.1 * self._rounding_noise and self.cost > 2 * self._rounding_cost
+            self._inner_noise > 1.1 * self._rounding_noise
+            and self._priced_cost > 2 * self._rounding_cost
         )
         return "weights" if self.site.weights and is_beyond_rounding else "rounding"
 
@@ -121,6 +145,7 @@ class _Attribution:
         self.sites = find_sites(twins)
         self.ends = self._find_ends()
         self.tallies = {s.tensor: _Tally(s, s.tensor in self.ends) for s in self.sites}
+        self._seen = 0
         self._random = np.random.default_rng(0)
         self._runner, self._execution = twins.runner(), twins.execution(keep_all=True)
 
@@ -158,12 +183,15 @@ class _Attribution:
         gaps, signs, halfway = {}, {}, {}
 
         def as_in_file(tensor: Tensor, value: Any) -> Any:
-            tally, exact, reference = self.tallies[tensor], value.numpy(), floats[tensor].numpy()
+            tally, exact, reference = (
+                self.tallies[tensor],
+                *map(np.asarray, (value, floats[tensor])),
+            )
             held = tally.site.stored.decode(
                 self.twins.joined(tensor.name, codes[tensor], exact.shape)
             )
             # A mask's infinities are no error of the file's.
-            exact, reference = (np.where(np.isfinite(v), v, held) for v in (exact, reference))
+            exact, reference = _finite(exact, held), _finite(reference, held)
             actual = tally.add(exact, held, reference, plotted)
             if tensor in self.ends:
                 weight = len(batch.rows) / (energy(reference) or 1)  # Outputs count alike.
@@ -174,22 +202,25 @@ class _Attribution:
             return actual
 
         def half_added(tensor: Tensor, value: Any) -> Any:
-            halfway[tensor] = value + self.tallies[tensor].own / 2
+            own = self.tallies[tensor].own
+            halfway[tensor] = value if own is None else tf.raw_ops.AddV2(x=value, y=own / 2)
             tape.watch(halfway[tensor])
             return halfway[tensor]
 
         self._forward(batch, floats, as_in_file)
         with tf.GradientTape(persistent=True) as tape:
             self._forward(batch, floats, half_added)
-        ends, sources = [halfway[y] for y in gaps], list(halfway.values())
+        erring = [tensor for tensor in halfway if self.tallies[tensor].own is not None]
+        ends, sources = [halfway[y] for y in gaps], [halfway[x] for x in erring]
         slopes = [
             tape.gradient(ends, sources, list(map(tf.constant, seeds.values())))
-            for seeds in (gaps, signs)
+            for seeds in ((gaps, signs) if self._seen < _NOISE_SAMPLES else (gaps,))
         ]
-        for tensor, *both in zip(halfway, *slopes):
-            if both[0] is not None:
-                arrays = (tf.convert_to_tensor(slope).numpy() for slope in both)
-                self.tallies[tensor].charge(*(np.where(np.isfinite(x), x, 0) for x in arrays))
+        self._seen += len(batch.rows)
+        for tensor, *found in zip(erring, *slopes):
+            if found[0] is not None:
+                arrays = (np.asarray(tf.convert_to_tensor(slope)) for slope in found)
+                self.tallies[tensor].charge(*(_finite(x, 0) for x in arrays))
 
 
 def score_layers(twins: Twins) -> tuple[list[LayerScore], list[Site]]:

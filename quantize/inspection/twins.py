@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -33,11 +33,11 @@ class Twins:
         cover: Cover,
         file: File,
         samples: Samples,
-        runner: Callable[[], Runner] | None = None,
+        runner: Runner | None = None,
     ) -> None:
-        """`runner` starts what the file is compared with, if that is not the float model."""
+        """`runner` is what the file is compared with, if that is not the float model."""
         variables = {variable.tensor: variable.value for variable in program.variables}
-        self.runner = runner or (lambda: Runner(program, cover, variables))
+        self._runner = runner or Runner(program, cover, variables)
         self.program, self.cover, self.file, self.samples = program, cover, file, samples
         self.input_names = [x.name for x in program.inputs] + [s.name for s in program.states]
         self.inputs = self._pair_inputs()
@@ -53,6 +53,11 @@ class Twins:
         probe = self.runner()
         outputs = probe.run(batch.inputs, lambda t, v: self.shapes.update({t.name: (*v.shape,)}))
         self.outputs = self._pair_outputs(given, list(map(np.asarray, [*outputs, *probe.state])))
+
+    def runner(self) -> Runner:
+        """Returns the one runner, back at its first state: it keeps what it derived."""
+        self._runner.state = [state.initial for state in self.program.states]
+        return self._runner
 
     def execution(self, keep_all: bool = False) -> Execution:
         return Execution(self.file, self._input_shapes, keep_all)
@@ -120,7 +125,9 @@ class Twins:
         program, inputs = self.program, self.samples.inputs
         calls = BATCH_VALUES // (self.call_size * sum(x[0].size for x in inputs))
         is_single = program.batch_size is not None or program.states
-        size = self.call_size * (1 if is_single else max(1, min(calls, most_calls)))
+        needed = math.ceil(len(rows) / self.call_size)
+        count = math.ceil(needed / (1 if is_single else max(1, min(calls, most_calls))))
+        size = self.call_size * math.ceil(needed / count)  # Each new size is derived anew.
         for start in range(0, len(rows), size):
             own = rows[start : start + size]
             calls = math.ceil(len(own) / self.call_size)
@@ -157,5 +164,5 @@ class Twins:
                 "cannot be compared. End the model before it with `outputs`."
             )
         if axis == 0:
-            return np.concatenate([part.ravel() for part in parts]).reshape(whole)
+            return np.concatenate(parts, axis=None).reshape(whole)
         return np.concatenate([part.reshape(one) for part in parts], axis)

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graph_transforms import collector
 from graph_transforms.attributes import Shape
 from graph_transforms.duplicates import merge_duplicates
 from graph_transforms.errors import GraphError
@@ -25,6 +26,7 @@ from quantize.sources.source import Draft, Request, Source
 from quantize.sources.training import merge, training_tensors
 
 
+@collector.paused()
 def load(
     model: Any,
     *,
@@ -41,6 +43,7 @@ def load(
 
     Args:
       model: A Keras model, tf.Module, function, GraphDef, session, or the path of a saved one.
+        A Program is returned as it is: the other keywords went into it.
       data_specs: The data's nest of TensorSpecs, for what the model does not declare.
       inputs: Names of tensors, nodes or layers to start at.
       input_shapes: Each input's full shape, as a list or by name. None marks a size that varies.
@@ -54,6 +57,8 @@ def load(
       ModelError: if the model cannot be read as asked.
       FileNotFoundError: if there is no such file.
     """
+    if isinstance(model, Program):
+        return model
     if not isinstance(feeds, Mapping | None):
         raise ModelError(f"feeds is {feeds!r}, but must be a dict of placeholders and values.")
     request = Request(
