@@ -15,10 +15,12 @@ from quantize.calibration.tuning import Calibration, Tuning
 from quantize.data import Samples, collect
 from quantize.litert.converter import refuse_unconvertible
 from quantize.planning.cover import Cover, cover, refuse_floats
+from quantize.planning.norms import narrow_norms
 from quantize.planning.plan import make_plan
+from quantize.planning.prologues import fold_prologues
 from quantize.planning.roots import split_wide_roots
 from quantize.program import Program
-from quantize.settings import Rules, Settings, check_choice, read_rules
+from quantize.settings import REVISION, Rules, Settings, check_choice, read_rules
 from quantize.simulation.model import QuantizedModel
 from quantize.simulation.runner import Runner, input_tensors, output_tensors
 
@@ -44,6 +46,7 @@ def prepare(
     max_samples: int = 1024,
     custom_objects: Mapping[str, Any] | None = None,
     schedule: Any = None,
+    revision: int = REVISION,
 ) -> QuantizedModel:
     """Returns a Keras model that simulates `model` in integers, calibrated on `data`.
 
@@ -52,7 +55,7 @@ def prepare(
     """
     check_choice("effort", effort, ["best", "fast"])
     settings = Settings(
-        weight_bits, activation_bits, per_channel, target, read_rules(rules), allow_float
+        weight_bits, activation_bits, per_channel, target, read_rules(rules), allow_float, revision
     )
     collected = None if data is None else collect(data, max_samples)
     program = sources.load(
@@ -75,9 +78,7 @@ def prepare(
         program, steps = cover_program(program, settings, [x.shape[1:] for x in samples.inputs])
         refuse_floats(steps.floats, settings)
         refuse_unconvertible(program, steps, settings, samples)
-        # Weights that are about to be trained from scratch need no tuning.
-        effort = effort if schedule is None else "fast"
-        qmodel = calibrate(program, steps, settings, samples, effort)
+        qmodel = calibrate(program, steps, settings, samples, effort, schedule is not None)
     if schedule is not None:
         qmodel.schedule = schedule
     return qmodel
@@ -100,10 +101,18 @@ def cover_program(
 
 
 def calibrate(
-    program: Program, steps: Cover, settings: Settings, samples: Samples, effort: str = "best"
+    program: Program,
+    steps: Cover,
+    settings: Settings,
+    samples: Samples,
+    effort: str = "best",
+    from_scratch: bool = False,
 ) -> QuantizedModel:
     """Plans a cover, and sets its ranges from the samples. The best effort also tunes weights."""
-    effort = "fast" if trained.is_trained(steps) else effort  # Its weights suit its ranges.
+    # Initial weights say little of the final ones, and trained ranges suit the steps as they are.
+    is_adaptable = not (from_scratch or trained.is_trained(steps))
+    effort = effort if is_adaptable else "fast"
+    is_streamlined = is_adaptable and settings.revision > 1
     samples = samples if program.states else observation.without_outliers(samples)
     tuning = Tuning({v.tensor: v.value for v in program.variables})
 
@@ -113,8 +122,15 @@ def calibrate(
             return runner, *observation.summarise(runner, samples)
         return runner, observation.observe(runner, samples), {}
 
+    if is_streamlined:
+        unfolded = Runner(program, steps, tuning.values)
+        evaluate = observation.evaluator(unfolded, samples)
+        tuning.values.update(unfolded.derived_weights)  # Later runners need not derive them again.
+        steps = fold_prologues(steps, settings, evaluate, program.training.detours)
     runner, extremes, summaries = observed(steps)
-    if (split := split_wide_roots(steps, observation.spans(extremes))) is not steps:
+    spans = observation.spans(extremes)
+    split = split_wide_roots(narrow_norms(steps, spans) if is_streamlined else steps, spans)
+    if split.steps is not steps.steps:
         runner, extremes, summaries = observed(split)
     wide = features.wide_inputs(runner, samples, extremes, settings)
     plan = trained.keep_weight_grids(

@@ -17,6 +17,7 @@ TARGETS = ("litert", "tflite-micro", "ethos-u")
 WEIGHT_BITS = range(2, 9)  # Stored packed up to 4 bits where the target reads that, else in bytes.
 ACTIVATION_BITS = (8, 16)
 RECIPE_VERSION = 1
+REVISION = 2
 
 
 def check_choice(what: str, value: Any, choices: Iterable[Any]) -> None:
@@ -73,6 +74,8 @@ class Settings:
     target: str = "litert"
     rules: tuple[Rule, ...] = ()
     allow_float: bool = False
+    # A checkpoint holds a plan's variables but not the plan, so earlier plans can still be made.
+    revision: int = REVISION
 
     def __post_init__(self) -> None:
         check_choice("weight_bits", self.weight_bits, WEIGHT_BITS)
@@ -80,6 +83,7 @@ class Settings:
         check_choice("per_channel", self.per_channel, [True, False])
         check_choice("target", self.target, TARGETS)
         check_choice("allow_float", self.allow_float, [True, False])
+        check_choice("revision", self.revision, range(1, REVISION + 1))
 
     def rule_for(self, *names: str) -> Rule:
         """Returns the first rule that matches any of a layer's node names, or an empty one."""

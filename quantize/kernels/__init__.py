@@ -13,6 +13,7 @@ from quantize.kernels import (  # noqa: F401 (each adds its rows)
     layout,
     linear,
     logic,
+    normalization,
     reduction,
     resampling,
     softmax,

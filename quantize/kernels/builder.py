@@ -15,6 +15,7 @@ from graph_transforms.graph import Graph, Node, Value
 from quantize.kernels.expressions import Expr, call, literal, named, vector
 from quantize.kernels.steps import Operand, Step, Tensor
 from quantize.kernels.table import KERNELS, RangeRule
+from quantize.settings import Settings
 
 Size = int | Expr
 _MICRO_MOVES_MASKS = ("IDENTITY", "RESHAPE", "STRIDED_SLICE", "SLICE")
@@ -131,10 +132,11 @@ def product(sizes: Sequence[Size]) -> Size:
 class Builder:
     """Collects the steps for one layer: a node, and any later ones that its rule absorbs."""
 
-    def __init__(self, region: Region, node: Node, target: str, bits: int) -> None:
+    def __init__(self, region: Region, node: Node, settings: Settings) -> None:
         self.region = region
-        self.target = target
-        self.bits = bits
+        self.target = settings.target
+        self.revision = settings.revision
+        self.bits = settings.rule_for(node.name).activation_bits or settings.activation_bits
         self.nodes = [node]
         self.last = node  # The node whose outputs the rule returns.
         self.steps: list[Step] = []

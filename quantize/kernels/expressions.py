@@ -91,6 +91,7 @@ _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {
     "scatter": tf.scatter_nd,
     "shape": tf.shape,
     "stack": lambda *scalars: tf.stack(scalars),
+    "sum_inputs": lambda weights: tf.reduce_sum(weights, list(range(weights.shape.rank - 1))),
     "take": lambda x, indices, axis: tf.gather(x, indices, axis=axis),
     "transpose": tf.transpose,
 }

@@ -80,7 +80,7 @@ def _cone(x: Value, nodes: list[Node]) -> Cone:
                 continue
             if value.node.op in ("ZerosLike", "OnesLike") and value.dtype == tf.float32:
                 terms[value] = literal(float(value.node.op == "OnesLike"))
-            elif (number := _uniform(value)) is not None:
+            elif (number := uniform(value)) is not None:
                 terms[value] = literal(number)
             else:
                 terms[value] = named(str(len(parameters)))
@@ -97,7 +97,7 @@ def _cone(x: Value, nodes: list[Node]) -> Cone:
     return Cone(x, tuple(nodes), terms[nodes[0].output()], tuple(parameters))
 
 
-def _uniform(value: Value) -> float | None:
+def uniform(value: Value) -> float | None:
     """Returns the one number that fills a constant."""
     array = value.node.inputs[1].constant if value.node.op == "Fill" else value.constant
     is_uniform = array is not None and array.size and (array == array.flat[0]).all()

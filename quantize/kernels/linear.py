@@ -80,6 +80,9 @@ def absorb_epilogue(b: Builder, axis: int, trailing: Sequence[int] = ()) -> Epil
         elif may_move and (moved := _moved_axis(b, node, value, axis)) is not None:
             passed.append(node)
             axis = moved
+        elif may_move and axis == -1 and (split := _split_channels(b, node, value)):
+            passed.append(node)
+            trailing, may_move = split, False
         else:
             epilogue.activation, nodes = b.activation_after(value)
             if nodes:
@@ -112,6 +115,15 @@ def _link(
     if node.op in ("BiasAdd", *affine.FUSED_BATCH_NORMS):
         return None
     return affine.link_at(node, x, affine.Channels(len(shape), -1, 1), b.region.is_parameter)
+
+
+def _split_channels(b: Builder, node: Node, x: Value) -> list[int] | None:
+    """Returns the sizes into which a reshape splits the last axis, as into attention's heads."""
+    after = node.output().shape or ()
+    if b.revision < 2 or node.op != "Reshape" or not b.region.is_static(node.inputs[1]):
+        return None
+    tails = (after[-count:] for count in range(2, len(after) + 1) if None not in after[-count:])
+    return next((known(*t) for t in tails if math.prod(known(*t)) == shape_of(x)[-1]), None)
 
 
 def _moved_axis(b: Builder, node: Node, x: Value, axis: int) -> int | None:
@@ -165,9 +177,15 @@ def dense(b: Builder, x: Tensor, weights: Expr, units: int, epilogue: Epilogue) 
     )
 
 
+def _batch_matmul(x: tf.Tensor, y: tf.Tensor, adj_x: bool, adj_y: bool) -> tf.Tensor:
+    if x is y and x.shape[-2] == 1 and adj_y and not adj_x:
+        return tf.reduce_sum(tf.square(x), -1, keepdims=True)  # Far quicker than many products.
+    return tf.matmul(x, y, transpose_a=adj_x, transpose_b=adj_y)
+
+
 row(
     "BATCH_MATMUL",
-    lambda x, y, adj_x, adj_y: tf.matmul(x, y, transpose_a=adj_x, transpose_b=adj_y),
+    _batch_matmul,
     (2, 3),
     options="BatchMatMul",
     ethos=ONLY_8,
@@ -237,14 +255,18 @@ def scale_and_shift(node: Node, b: Builder) -> Tensor | None:
         if len(links) < 2 or is_mask or is_thin:
             return None
     x = b.move_axis(b.tensor(data[0]), axis, -1)
-    sizes = b.sizes(x)
     epilogue = absorb_epilogue(b, axis)
     epilogue.links.insert(0, first)
-    image = x if x.rank == 4 else b.reshape(x, [1, -1, 1, channels.count])
+    return epilogue.finish(b, b.move_axis(per_channel(b, x, channels.count, epilogue), -1, axis))
+
+
+def per_channel(b: Builder, x: Tensor, channels: int, epilogue: Epilogue) -> Tensor:
+    """Emits an epilogue that follows no linear op. The channels fill the last axes of `x`."""
+    is_image = x.rank == 4 and x.shape[-1] == channels
     y = b.emit(
         "DEPTHWISE_CONV_2D",
-        image,
-        *epilogue.fold(None, channels.count),
+        x if is_image else b.reshape(x, [1, -1, 1, channels]),
+        *epilogue.fold(None, channels),
         activation=epilogue.activation,
         padding="VALID",
         depth_multiplier=1,
@@ -253,4 +275,4 @@ def scale_and_shift(node: Node, b: Builder) -> Tensor | None:
         dilation_h_factor=1,
         dilation_w_factor=1,
     )
-    return epilogue.finish(b, b.move_axis(y if x.rank == 4 else b.reshape(y, sizes), -1, axis))
+    return y if is_image else b.reshape(y, b.sizes(x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -58,17 +59,36 @@ def _merged(op: Operator, before: Operator | None) -> Operator:
     return op
 
 
+def _with_result_shape(op: Operator, before: Operator, first: Operator | None) -> Operator:
+    """Returns a RESHAPE, or else the operator before it, if that can keep its input's axes."""
+    (y,), x = op.outputs, before.inputs[0]
+    if before.code in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"):
+        if y.shape == tuple(1 if i in _parameter(before) else n for i, n in enumerate(x.shape)):
+            return dataclasses.replace(before, outputs=[y], attrs={"keep_dims": True})
+    elif before.code == "FULLY_CONNECTED":
+        inner, x = x.shape[-1:], first.inputs[0] if first and first.code == "RESHAPE" else x
+        if 2 <= len(x.shape) <= 4 and x.shape == (*y.shape[:-1], *inner):
+            attrs = {"keep_num_dims": len(x.shape) != 2}
+            return Operator(before.code, [x, *before.inputs[1:]], [y], attrs, before.activation)
+    return op
+
+
 def tidy(graph: FileGraph) -> None:
     """Merges reshapes, transposes and padding, in a graph whose shapes are all fixed."""
     producers: dict[FileTensor, Operator] = {}
     same: dict[FileTensor, FileTensor] = {}
     kept = []
+    uses = collections.Counter([*graph.outputs, *(x for op in graph.operators for x in op.inputs)])
     for op in graph.operators:
         op.inputs = [same.get(x, x) for x in op.inputs]
         op = _merged(op, producers.get(op.inputs[0]))
         if op.code == "RESHAPE" and op.inputs[0].shape == op.outputs[0].shape:
             same[op.outputs[0]] = op.inputs[0]
+            uses[op.inputs[0]] += uses[op.outputs[0]] - 1
         else:
+            before = producers.get(op.inputs[0])
+            if op.code == "RESHAPE" and before and uses[op.inputs[0]] == 1:
+                op = _with_result_shape(op, before, producers.get(before.inputs[0]))
             producers.update(dict.fromkeys(op.outputs, op))
             kept.append(op)
     graph.outputs = [same.get(y, y) for y in graph.outputs]

@@ -47,6 +47,7 @@ class Cover:
     outputs: tuple[Tensor, ...]
     states: int = 0
     floats: tuple[FloatNode, ...] = ()
+    narrow_roots: tuple[str, ...] = ()  # The results of those RSQRT steps that 8 bits hold.
 
 
 def cover(
@@ -189,8 +190,7 @@ class _Coverer:
         return self._retyped.get(value) or islands.edge_tensor(value)
 
     def _builder(self, node: Node) -> Builder:
-        bits = self.settings.rule_for(node.name).activation_bits or self.settings.activation_bits
-        builder = Builder(self.region, node, self.settings.target, bits)
+        builder = Builder(self.region, node, self.settings)
         builder.stand_ins.update(self._retyped)
         return builder
 

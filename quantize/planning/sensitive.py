@@ -99,11 +99,14 @@ def shared_inputs(cells: set[Step], cover: Cover) -> list[list[Tensor]]:
 
 
 def _is_statistic(step: Step) -> bool:
-    return step.kernel in _ARITHMETIC | _AVERAGES or KERNELS[step.kernel].keeps_range
+    is_arithmetic = step.kernel in _ARITHMETIC | _AVERAGES or is_square(step)
+    return is_arithmetic or KERNELS[step.kernel].keeps_range
 
 
-def _is_square(step: Step) -> bool:
-    return step.kernel == "MUL" and step.inputs[0] == step.inputs[1]
+def is_square(step: Step) -> bool:
+    """Says whether a step multiplies each element, or each row, by itself."""
+    is_row = step.kernel == "BATCH_MATMUL" and step.outputs[0].shape[-2:] == (1, 1)
+    return (step.kernel == "MUL" or is_row) and step.inputs[0] == step.inputs[1]
 
 
 def normalising(flow: Flow) -> set[Step]:
@@ -112,17 +115,19 @@ def normalising(flow: Flow) -> set[Step]:
     def sources(step: Step) -> list[Step]:
         before = [other for other in flow.before(step) if _is_statistic(other)]
         if step.kernel in _AVERAGES:
-            return [other for other in before if _is_square(other)]
+            return [other for other in before if is_square(other)]
         # What is squared is the input or its mean. The input has no more bits to give.
-        return [s for s in before if s.kernel in _AVERAGES] if _is_square(step) else before
+        return [s for s in before if s.kernel in _AVERAGES] if is_square(step) else before
 
-    found = closure((step for step in flow.cover.steps if step.kernel == "RSQRT"), sources)
+    narrow = set(flow.cover.narrow_roots)
+    roots = {s for s in flow.cover.steps if s.kernel == "RSQRT" and s.outputs[0].name not in narrow}
+    found = closure(roots, sources)
     factors: set[Tensor] = set()  # Roots, alone or scaled.
     terms: set[Tensor] = set()  # Products of those with the data.
     for step in flow.cover.steps:
         inputs = set(step.tensors)
         is_scaled = step.kernel == "MUL" or KERNELS[step.kernel].keeps_range
-        if step.kernel == "RSQRT" or (is_scaled and inputs <= factors):
+        if step in roots or (is_scaled and inputs <= factors):
             factors.update(step.outputs)
             found.add(step)
         elif step.kernel == "MUL" and (inputs & factors or len(inputs & terms) == 2):

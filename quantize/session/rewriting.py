@@ -90,7 +90,8 @@ def storage_bits(activation_bits: int) -> int:
 def _rewrite(graph: tf.Graph | None, options: Options, scope: str | None = None) -> None:
     graph = _editable(graph)
     _check(options)
-    settings = Settings(options.weight_bits, storage_bits(options.activation_bits))
+    # Range variables are named after the steps, so other steps would orphan every checkpoint.
+    settings = Settings(options.weight_bits, storage_bits(options.activation_bits), revision=1)
     records = read_records(graph)
     form = Inference(graph, without_edits(graph, records))
     network = Network(form.view, {name for record in records for name in record.added})
