@@ -90,6 +90,11 @@ def as_array(data: Any) -> np.ndarray:
         raise DataError(
             f"A {type(data).__name__} in the data is not an array of one shape: {error}"
         ) from error
+    if array.dtype.kind in "VMm" and array.dtype.name != "bfloat16":
+        raise DataError(
+            f"The data is of type {array.dtype}. Give arrays of plain numbers; for records, "
+            "numpy.lib.recfunctions.structured_to_unstructured makes one."
+        )
     if array.dtype == object and not array.ndim and not isinstance(array.item(), str | bytes):
         raise DataError(
             "The data holds Python objects where numbers should be, and pickles are never "

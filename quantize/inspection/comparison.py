@@ -272,6 +272,7 @@ def compare(
       **loading: `inputs`, `input_shapes`, `outputs`, `feeds`, `signature` and `custom_objects`,
         as they were for `prepare`.
     """
+    sources.check_keywords("compare", loading)
     twins = pair(model, File(tflite), collect(data, max_samples), **loading)
     comparison = measure(twins)
     scores = sensitivity.score_layers(twins)[0] if layers else ()

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -207,6 +208,9 @@ def choose_widths(
         if share is not None and not 0 <= share <= 1:
             raise QuantizeError(f"{name} is {share!r}, but must be a share from 0 to 1.")
     floors["min_sqnr"] = min_sqnr
+    for name, limit in (("max_bytes", max_bytes), ("min_sqnr", min_sqnr)):
+        if limit is not None and (not isinstance(limit, numbers.Real) or math.isnan(limit)):
+            raise QuantizeError(f"{name} is {limit!r}, but must be a number.")
     has_floor = any(floor is not None for floor in floors.values())
     if max_bytes is None and not has_floor:
         raise QuantizeError("Give a limit: max_bytes, max_changed, min_accuracy or min_sqnr.")

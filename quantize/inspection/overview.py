@@ -117,6 +117,7 @@ def inspect(
     The keywords are those of `prepare`; `loading` has `inputs`, `input_shapes`, `outputs`, `feeds`,
     `signature` and `custom_objects`. Calibration may still widen a few tensors to 16 bits.
     """
+    sources.check_keywords("inspect", loading)
     settings = Settings(weight_bits, activation_bits, per_channel, target, read_rules(rules), True)
     is_file = tflite.is_tflite(model)
     model = model if is_file else storage.load(model) or model

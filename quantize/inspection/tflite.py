@@ -28,7 +28,7 @@ _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "FULLY
 
 def is_tflite(model: Any) -> bool:
     if not isinstance(model, str | os.PathLike):
-        return False
+        return isinstance(model, bytes | bytearray)
     path = user_path(model)
     if path.suffix == ".tflite" or not path.is_file():
         return path.suffix == ".tflite"
@@ -81,8 +81,13 @@ class File:
 
     def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
         """Takes a path, or a file's content."""
-        if isinstance(source, bytes):
-            self.path, self.content = "<content>", source
+        if isinstance(source, bytes | bytearray):
+            self.path, self.content = "<content>", bytes(source)
+        elif not isinstance(source, str | os.PathLike):
+            raise ModelError(
+                f"A {type(source).__name__} is not a .tflite file. Give the path that "
+                "`quantize.export` wrote, or the file's content."
+            )
         else:
             self.path = os.fspath(source)
             self.content = user_path(source).read_bytes()

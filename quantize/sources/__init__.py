@@ -1,5 +1,5 @@
 """Brings every kind of TensorFlow model to one `Program`."""
 
-from quantize.sources.loading import load, specialize
+from quantize.sources.loading import check_keywords, load, specialize
 
-__all__ = ["load", "specialize"]
+__all__ = ["check_keywords", "load", "specialize"]

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
+import os
 import pathlib
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from quantize.errors import ModelError
 from quantize.sources.safety import refusal
 
+_DESCRIPTIONS = ("metadata.json", "config.json")
+_READ_ERRORS = (
+    *(OSError, EOFError, KeyError, ValueError, RecursionError),
+    *(zipfile.BadZipFile, zlib.error),
+)
 _OWN_CLASSES = re.compile(r"(tf_)?keras(_hub|_cv|_nlp)?(\.[\w.]+)?")
 _OWN_FUNCTIONS = re.compile(r"builtins|(tf_)?keras(\.src)?\.(activations|ops)[\w.]*")
 _CODE_LAYERS = ("TorchModuleWrapper", "TFSMLayer")
@@ -25,6 +34,35 @@ _ARITHMETIC = re.compile(
 _NOT_ARITHMETIC = re.compile(
     r"py_func|numpy_function|[pP]rint|load|file|save|import|summary|set_|clear_|enable_|disable_"
 )
+
+
+def is_keras_file(path: pathlib.Path) -> bool:
+    """Goes by content too: Keras 2 wrote HDF5 under any name, even one that ends in .keras."""
+    if path.is_dir():
+        return all((path / name).is_file() for name in _DESCRIPTIONS)
+    return path.suffix.lower() in (".keras", ".h5", ".hdf5") or _suffix_for(path) is not None
+
+
+def _suffix_for(path: pathlib.Path) -> str | None:
+    import h5py
+
+    if not path.is_file():
+        return None
+    if h5py.is_hdf5(path):
+        return ".h5"
+    with contextlib.suppress(*_READ_ERRORS), zipfile.ZipFile(path) as archive:
+        return ".keras" if set(_DESCRIPTIONS) <= set(archive.namelist()) else None
+    return None
+
+
+@contextlib.contextmanager
+def _named_for_keras(path: pathlib.Path) -> Iterator[str]:
+    """Keras picks its reader by the name, so a file under another is read from a copy."""
+    if (suffix := _suffix_for(path)) in (None, path.suffix):
+        yield str(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield shutil.copyfile(path, os.path.join(folder, f"model{suffix}"))
 
 
 def load(path: pathlib.Path, custom_objects: Mapping[str, Any] | None) -> Any:
@@ -39,9 +77,10 @@ def load(path: pathlib.Path, custom_objects: Mapping[str, Any] | None) -> Any:
     custom_objects = dict(custom_objects or {})
     _refuse_code(path, config, {*custom_objects, *keras.saving.get_custom_objects()})
     try:
-        return keras.models.load_model(
-            str(path), custom_objects=custom_objects, compile=False, safe_mode=True
-        )
+        with _named_for_keras(path) as name:
+            return keras.models.load_model(
+                name, custom_objects=custom_objects, compile=False, safe_mode=True
+            )
     except ModelError as error:  # From a saved quantized model.
         raise ModelError(f"{path}: {error}") from error
     except Exception as error:  # Keras raises many types for a bad file.
@@ -56,27 +95,18 @@ def _describe(path: pathlib.Path) -> tuple[str, Any]:
     import h5py
 
     try:
-        if path.suffix.lower() == ".keras" and not h5py.is_hdf5(path):
+        if path.is_dir():
+            return _describe_parts(path, path)
+        if (_suffix_for(path) or path.suffix.lower()) == ".keras":
             with zipfile.ZipFile(path) as archive:
-                if any(name.endswith(".npz") for name in archive.namelist()):
-                    raise ModelError(f"{path} may hold pickled weights, which are never read.")
-                version = json.loads(archive.read("metadata.json"))["keras_version"]
-                return version, json.loads(archive.read("config.json"))
+                return _describe_parts(path, zipfile.Path(archive))
         with h5py.File(path, "r") as file:
             version, config = file.attrs.get("keras_version", "2"), file.attrs.get("model_config")
         if config is not None:
             return version.decode() if isinstance(version, bytes) else version, json.loads(config)
     except ModelError:
         raise
-    except (
-        OSError,
-        EOFError,
-        KeyError,
-        ValueError,
-        RecursionError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except _READ_ERRORS as error:
         raise ModelError(
             f"{path} is truncated, or is not a Keras file ({error}). Save it again with model.save."
         ) from error
@@ -84,6 +114,13 @@ def _describe(path: pathlib.Path) -> tuple[str, Any]:
         f"{path} holds weights but no model. Build the model, call load_weights, and pass the "
         "model itself, or save all of it with model.save."
     )
+
+
+def _describe_parts(path: pathlib.Path, parts: pathlib.Path | zipfile.Path) -> tuple[str, Any]:
+    if any(part.name.endswith(".npz") for part in parts.iterdir()):
+        raise ModelError(f"{path} may hold pickled weights, which are never read.")
+    metadata, config = (json.loads((parts / name).read_bytes()) for name in _DESCRIPTIONS)
+    return metadata["keras_version"], config
 
 
 def _refuse_code(path: pathlib.Path, config: Any, trusted: Collection[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,7 @@ import tensorflow as tf
 from graph_transforms import collector
 from graph_transforms.attributes import Shape
 from graph_transforms.duplicates import merge_duplicates
-from graph_transforms.errors import GraphError
+from graph_transforms.errors import GraphError, suggestion
 from graph_transforms.graph import Graph
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
@@ -24,6 +24,8 @@ from quantize.sources.plain import make_plain
 from quantize.sources.readers import read
 from quantize.sources.source import Draft, Request, Source
 from quantize.sources.training import merge, training_tensors
+
+_KEYWORDS = ("inputs", "input_shapes", "outputs", "feeds", "signature", "custom_objects")
 
 
 @collector.paused()
@@ -80,9 +82,19 @@ def load(
         return _program(draft, added, batch_size)
 
 
+def check_keywords(function: str, keywords: Iterable[str]) -> None:
+    """Refuses what a function would pass on to `load`, if users cannot give it."""
+    for keyword in keywords:
+        if keyword not in _KEYWORDS:
+            hint = suggestion(keyword, _KEYWORDS)
+            raise TypeError(f"{function}() got an unexpected keyword argument {keyword!r}.{hint}")
+
+
 def _names(given: Any) -> list[str]:
     items = [given] if isinstance(given, str) or hasattr(given, "name") else given or ()
-    return [item if isinstance(item, str) else item.name for item in items]
+    # A Keras tensor has no name in the traced graph, but its layer has.
+    named = (getattr(item, "_keras_history", [item])[0] for item in items)
+    return [item if isinstance(item, str) else item.name for item in named]
 
 
 @contextlib.contextmanager

@@ -74,11 +74,15 @@ def _read_path(path: pathlib.Path, request: Request) -> Source:
         return checkpoints.read(prefix)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
-    if path.suffix.lower() in (".keras", ".h5", ".hdf5"):
+    if keras_files.is_keras_file(path):
         _takes(request, "a Keras file", "custom_objects")
         return python_models.read_keras(keras_files.load(path, request.custom_objects), request)
     if path.is_dir():
-        raise ModelError(f"{path} holds no saved_model.pb and no checkpoint. {_KINDS}")
+        inner = [str(file.parent) for file in sorted(path.glob("*/saved_model.pb"))]
+        advice = f"Give a folder inside it, such as {inner[-1]}." if inner else _KINDS
+        raise ModelError(f"{path} holds no saved_model.pb and no checkpoint. {advice}")
+    if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz"):
+        raise ModelError(f"{path} is an archive. Unpack it, and give the model inside.")
     if path.suffix.lower() in (".tflite", ".onnx", ".pt", ".pth", ".pkl", ".npz", ".npy"):
         raise ModelError(f"{path} is not a float TensorFlow model. {_KINDS}")
     _takes(request, "a graph file")

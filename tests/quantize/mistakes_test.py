@@ -117,6 +117,16 @@ class MistakesTest(tf.test.TestCase, parameterized.TestCase):
         self.assertIn("~no_such_user/x", self.refusal(**{flag: "~no_such_user/x"}))
         self.assertTrue(loop.is_symlink())
 
+    def test_arguments_of_the_wrong_kind(self):
+        with self.assertRaisesRegex(quantize.ModelError, "QuantizedModel is not a .tflite file"):
+            quantize.compare(network(), quantize.prepare(network(), X), X)
+        with self.assertRaisesRegex(TypeError, r"inspect\(\) .* 'output'. Did you mean 'outputs'"):
+            quantize.inspect(network(), output=["dense"])
+        with self.assertRaisesRegex(quantize.QuantizeError, "max_bytes is '9k'"):
+            quantize.choose_widths(network(), X, max_bytes="9k")
+        self.assertIn("records", self.refusal(data=written("x.npy", np.rec.fromarrays(X.T))))
+        self.assertEqual(quantize.inspect(clean_file()).bytes, len(clean_file()))
+
     def test_unknown_user_from_python(self):
         for call in (quantize.inspect, quantize.load_recipe, lambda path: file_of(network(), path)):
             with self.assertRaises(FileNotFoundError):

@@ -57,7 +57,7 @@ def keras_names():
     for name in ("samples", "train", "test"):
         np.savez(name, x=x, y=y)
     qmodel = quantize.prepare(model, x, effort="fast")
-    quantize.export(qmodel, "model.tflite")
+    qmodel.compile("sgd", "sparse_categorical_crossentropy")
     return {
         **dict.fromkeys(["x", "x_train", "x_test", "x_validation", "samples", "data"], x),
         **dict.fromkeys(["y", "y_train", "y_test"], y),

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import shutil
 import sys
 import tempfile
 import zipfile
@@ -57,6 +58,40 @@ class KerasFileTest(Case):
         path.write_bytes(path.read_bytes()[:2000])
         with self.assertRaisesRegex(ModelError, f"{name} is truncated"):
             load(path)
+
+    @parameterized.parameters(
+        (tf_keras, "m.h5", "m.keras"),
+        (tf_keras, "m.h5", "m.model"),
+        (keras, "m.keras", "m.keras.zip"),
+        (keras, "m.keras", "download"),
+        (keras, "m.keras", "m.h5"),
+    )
+    def test_content_decides_the_format(self, k, saved, renamed):
+        model = small_model(k)
+        model.save(str(self.folder / saved))
+        program = load((self.folder / saved).rename(self.folder / renamed))
+        self.assertAllClose(run(program, [normal(2, 3)])[0], model(normal(2, 3)), atol=1e-5)
+
+    def test_unzipped_folder(self):
+        model = small_model(keras)
+        keras.saving.save_model(model, self.folder, zipped=False)
+        self.assertAllClose(run(load(self.folder), [normal(2, 3)])[0], model(normal(2, 3)))
+        with_code = small_model(keras, keras.layers.Lambda(lambda x: x * 2))
+        keras.saving.save_model(with_code, self.folder / "code", zipped=False)
+        with self.assertRaisesRegex(ModelError, "Lambda.*never run"):
+            load(self.folder / "code")
+
+    def test_a_model_inside_a_folder_or_an_archive_is_pointed_to(self):
+        small_model(keras).export(str(self.folder / "1"), verbose=False)
+        with self.assertRaisesRegex(ModelError, "such as .*modèles/1"):
+            load(self.folder)
+        with self.assertRaisesRegex(ModelError, "Unpack it"):
+            load(shutil.make_archive(self.folder / "m", "zip", self.folder / "1"))
+
+    def test_cut_at_a_keras_tensor(self):
+        model = small_model(keras)
+        first, x = model.layers[0], normal(2, 3)
+        self.assertAllClose(run(load(model, outputs=first.output), [x])[0], first(x))
 
     @parameterized.product(k=(keras, tf_keras), name=("m.keras", "m.h5"))
     def test_lambdas_never_run(self, k, name):
