@@ -235,7 +235,8 @@ class Builder:
         """Moves masks as numbers, if the target's kernel does not take them as they are."""
         is_micro = self.target == "tflite-micro"
         is_mover = KERNELS[kernel].rule is RangeRule.FOLLOWS and kernel not in _MICRO_MOVES_MASKS
-        if not (kernel == "PACK" or (is_micro and (is_mover or kernel in _MICRO_MOVES_REALS))):
+        is_lacking = kernel in ("PACK", "SPLIT", "SPLIT_V")
+        if not (is_lacking or (is_micro and (is_mover or kernel in _MICRO_MOVES_REALS))):
             return []
         dtype = "float32" if kernel in _MICRO_MOVES_REALS else "int32"
         one, zero = literal(1, dtype), literal(0, dtype)

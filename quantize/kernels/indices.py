@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 from graph_transforms.graph import Node, Value
 from quantize.kernels import layout
 from quantize.kernels.builder import (
+    LOWERINGS,
     Builder,
     Claim,
     Declined,
@@ -109,12 +111,32 @@ def _divide_int64(node: Node, b: Builder) -> Tensor:
     return _as_declared(b, node, b.emit(kernel, narrow, divisor, shape=shape_of(node.output())))
 
 
-@recognises("Sign")
-def _integer_sign(root: Node, b: Builder) -> Claim | None:
-    """Older scripts mask padding with the sign of the token ids."""
+def _clipped(b: Builder, x: Tensor, limit: int) -> Tensor:
+    below = b.emit("MINIMUM", x, literal(limit, x.dtype))
+    return b.emit("MAXIMUM", below, literal(-limit, x.dtype))
 
-    def lower(node: Node, b: Builder) -> Tensor:
-        x = b.tensor(node.inputs[0])
-        return b.emit("MAXIMUM", b.emit("MINIMUM", x, literal(1, x.dtype)), literal(-1, x.dtype))
 
-    return Claim([root], lower) if root.output().dtype in ("int32", "int64") else None
+def _integer_form(node: Node, b: Builder) -> Tensor | Sequence[Tensor]:
+    x = b.tensor(node.inputs[0])
+    if node.op == "Sign":  # Older scripts mask padding with the sign of the token ids.
+        return _clipped(b, x, 1)
+    if node.op == "Relu":
+        return b.emit("MAXIMUM", x, literal(0, x.dtype))
+    if x.dtype == "int32":  # A small target holds it so.
+        return LOWERINGS[node.op](node, b)
+    if node.op == "Abs":
+        return b.emit("MAXIMUM", x, b.emit("MUL", x, literal(-1, x.dtype)))
+    if node.op == "Unpack":
+        axis = node.attr("axis") % x.rank
+        parts = (layout.slice_axis(b, x, axis, range(i, i + 1)) for i in range(node.attr("num")))
+        return [layout.squeeze(b, part, [axis]) for part in parts]
+    narrow = b.emit("CAST", _clipped(b, x, 2**31 - 1), dtype="int32", to="int32")
+    b.stand_ins[node.inputs[0]] = narrow
+    return LOWERINGS[node.op](node, b)
+
+
+@recognises("Sign|Relu|Abs|Unpack|ArgMax|ArgMin")
+def _lacking_for_ids(root: Node, b: Builder) -> Claim | None:
+    """LiteRT has the first two for no integers, and the others not for int64."""
+    types = ("int32", "int64") if root.op in ("Sign", "Relu") else ("int64",)
+    return Claim([root], _integer_form) if root.inputs[0].dtype in types else None

@@ -174,7 +174,10 @@ def _cast(node: Node, b: Builder, source: Value) -> Tensor:
     if y.dtype == "bool":
         return b.like(node, "NOT_EQUAL", x, literal(0.0))
     if not _is_result(node, b):
-        raise Declined("it turns real values into indices, which rounding would change")
+        raise Declined(
+            "it turns real values into indices, which rounding would change; if they are ids, give "
+            "them an input of their own"
+        )
     # A cast cuts towards zero, which is rounding after half a step that way.
     half = b.emit("MAXIMUM", b.emit("MINIMUM", x, literal(_ALMOST_HALF)), literal(-_ALMOST_HALF))
     return _nearest_integers(b, b.emit("SUB", x, half), y.dtype)

@@ -77,12 +77,28 @@ def _length(node: Node, b: Builder) -> Tensor:
 
 @recognises("Atan2")
 def _angle_of_two(root: Node, b: Builder) -> Claim | None:
-    return None if any(map(b.region.is_static, root.inputs)) else Claim([root], _angle)
+    if any(map(b.region.is_static, root.inputs)):
+        return None
+    return Claim([root], lambda _, b: _angle(b, root, *map(b.tensor, root.inputs)))
 
 
-def _angle(node: Node, b: Builder) -> Tensor:
+@recognises("ComplexAbs|Angle")
+def _polar(root: Node, b: Builder) -> Claim | None:
+    """Speech models take the magnitude or the phase of two real halves of a spectrum."""
+    if (joined := root.inputs[0].node).op != "Complex" or b.region.position(joined) < 0:
+        return None
+
+    def lower(node: Node, b: Builder) -> Tensor:
+        x, y = map(b.tensor, joined.inputs)
+        if node.op == "Angle":
+            return _angle(b, node, y, x)
+        return square_root(b, b.like(node, "ADD", b.emit("MUL", x, x), b.emit("MUL", y, y)))
+
+    return Claim([joined, root], lower)
+
+
+def _angle(b: Builder, node: Node, y: Tensor, x: Tensor) -> Tensor:
     """The way round the diamond |x| + |y| = 1, from 0 to 2, is nearly even in the angle."""
-    y, x = map(b.tensor, node.inputs)
     size = b.like(node, "ADD", b.emit("ABS", x), b.emit("ABS", y))
     root = b.emit("RSQRT", size)
     way = b.emit("MUL", b.emit("MUL", b.emit("SUB", size, x), root), root)

@@ -277,11 +277,16 @@ def _trace(
         if is_opened and _has_branch(source):
             continue  # The batch will keep its size, which the branch's results must show.
         if any_dtype and (pixels := _pixel_inputs(source)):
+            as_given = tracer.specs
             floats = [tf.float32 if index in pixels else t for index, t in enumerate(types)]
             tracer.specs = tf.nest.pack_sequence_as(
                 tracer.specs, list(map(tf.TensorSpec, sizes, floats))
             )
-            source = tracer.source(has_training_mode)
+            retraced = tracer.source(has_training_mode)
+            if _arithmetic(retraced) == _arithmetic(source):
+                source = retraced
+            else:  # The model scales by the input's type, as convert_image_dtype does.
+                tracer.specs = as_given
         ends = [
             dataclasses.replace(end, shape=tuple(shape.merge_with(traced)))
             if shape.rank is not None
@@ -291,6 +296,12 @@ def _trace(
         is_open = all(shape.rank and shape[0] is None for shape in sizes)
         return dataclasses.replace(source, inputs=ends, takes_any_batch=is_open)
     raise failures[0]
+
+
+def _arithmetic(source: Source) -> list[str]:
+    inner = (node for function in source.graph_def.library.function for node in function.node_def)
+    ops = (node.op for node in (*source.graph_def.node, *inner))
+    return sorted(op for op in ops if op not in ("Cast", "Identity", "Const", "NoOp"))
 
 
 def _has_branch(source: Source) -> bool:

@@ -9,6 +9,7 @@ from absl.testing import parameterized
 import quantize
 from tests import devices
 from tests.oracles import File, normal, sqnr
+from tests.quantize.inspection_helpers import scratch
 from tests.quantize.kernel_cases import w
 
 K, L = keras.ops, keras.layers
@@ -128,10 +129,22 @@ CASES = {
     "mask_transposed": (lambda ids: tf.transpose(ids[:, None] > 4, [0, 2, 1]), [IDS], EXACT),
     "mask_gathered": (lambda ids: tf.gather(ids > 4, [3, 0], axis=1), [IDS], EXACT),
     "masks_stacked": (lambda ids: tf.stack([ids > 4, ids < 7], 1), [IDS], EXACT),
+    "masks_split": (lambda ids: tf.split(ids > 4, [1, 3], 1)[1], [IDS], EXACT),
+    "relu_of_ids": (lambda ids: tf.nn.relu(ids - 3), [IDS], EXACT),
+    "wide_distance": (lambda ids: tf.abs(ids - 3), [WIDE_IDS << 40], EXACT),
+    "wide_columns": (lambda ids: tf.unstack(ids, axis=1)[2], [WIDE_IDS << 40], EXACT),
+    "last_token": (lambda ids: tf.argmax(ids, -1), [WIDE_IDS], EXACT),
+    "magnitude": (lambda x, y: tf.abs(tf.complex(x, y)), [X, Y], 35),
+    "phase": (lambda x, y: tf.math.angle(tf.complex(x, y)), [Y, X + 0.1 * np.sign(X)], 35),
+    "scaled_by_type": (
+        lambda x: tf.image.convert_image_dtype(x, tf.float32),
+        [np.uint8(IDS * 28)],
+        45,
+    ),
     "wide_choice": (lambda ids: tf.where(ids > 4, tf.cast(ids, tf.int64), -1), [IDS], EXACT),
 }
 NOT_ON_MICRO = {
-    *("median", "keypoints", "hashed_ids"),
+    *("median", "keypoints", "hashed_ids", "wide_distance", "wide_columns", "last_token"),
     *("vocabulary", "vocabulary_multi_hot", "vocabulary_sparse"),
 }
 
@@ -163,6 +176,19 @@ class IdiomTest(tf.test.TestCase, parameterized.TestCase):
     def test_a_settled_guard_writes_no_op(self):
         file = exported(lambda x: K.nan_to_num(x @ w(8, 3)), [X])
         self.assertEqual(file.ops, ["FULLY_CONNECTED"])
+
+    def test_a_saved_model_with_a_vocabulary_trains(self):
+        ids, sizes = keras.Input((4,), dtype="int64"), keras.Input((8,))
+        encoded = L.IntegerLookup(vocabulary=[7, 3, 5], output_mode="multi_hot")(ids)
+        model = keras.Model([ids, sizes], L.Dense(2)(L.Concatenate()([encoded, sizes])))
+        model.save(path := scratch("model.keras"))
+        samples = [WIDE_IDS, X[:, 0]]
+        qmodel = quantize.prepare(path, samples)
+        qmodel.compile(keras.optimizers.SGD(1e-4), "mse")
+        qmodel.train_on_batch(samples, model(samples))
+        qmodel.save(path)
+        file = File.export(keras.models.load_model(path))
+        self.assertGreater(sqnr(model(samples), file(*samples)), 30)
 
     def test_edges_as_an_input(self):
         @tf.function(input_signature=[tf.TensorSpec([1, 4, 3]), tf.TensorSpec([1, 4], tf.int32)])

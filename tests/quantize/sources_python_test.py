@@ -277,8 +277,8 @@ class FunctionTest(Case):
     def test_python_code_and_tables_are_refused(self):
         with self.assertRaisesRegex(ModelError, "runs Python code"):
             load(lambda x: x + tf.py_function(np.abs, [x], tf.float32), data_specs=spec(3))
-        lookup = keras.layers.IntegerLookup(vocabulary=[5, 7])
+        lookup = keras.layers.StringLookup(vocabulary=["five", "seven"])
         with self.assertRaisesRegex(ModelError, "lookup table"):
-            load(lambda x: lookup(x), data_specs=spec(3, dtype=tf.int64))
+            load(lambda x: lookup(x), data_specs=spec(3, dtype=tf.string))
         with self.assertRaisesRegex(ModelError, "A dict is not a model"):
             load({})
