@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graph_transforms import shapes
 from graph_transforms.graph import Graph
 from quantize import sources
-from quantize.calibration import best, features, limits, observation, sharing, trained, widths
-from quantize.calibration.summaries import Summaries
-from quantize.calibration.tuning import Calibration, Tuning
+from quantize.calibration import observation, trained, widths
+from quantize.calibration.stages import calibration_of
 from quantize.data import Samples, collect
 from quantize.litert.converter import refuse_unconvertible
 from quantize.planning.cover import Cover, cover, refuse_floats
-from quantize.planning.norms import narrow_norms
-from quantize.planning.plan import make_plan
-from quantize.planning.prologues import fold_prologues
-from quantize.planning.roots import split_wide_roots
 from quantize.program import Program
 from quantize.settings import REVISION, Rules, Settings, check_choice, read_rules
 from quantize.simulation.model import QuantizedModel
-from quantize.simulation.runner import Runner, input_tensors, output_tensors
+from quantize.simulation.runner import input_tensors, output_tensors
 
 EXAMPLES = 4
 
@@ -79,6 +75,8 @@ def prepare(
         refuse_floats(steps.floats, settings)
         refuse_unconvertible(program, steps, settings, samples)
         qmodel = calibrate(program, steps, settings, samples, effort, schedule is not None)
+    if qmodel.plan.warning:
+        warnings.warn(qmodel.plan.warning, stacklevel=2)
     if schedule is not None:
         qmodel.schedule = schedule
     return qmodel
@@ -109,41 +107,8 @@ def calibrate(
     from_scratch: bool = False,
 ) -> QuantizedModel:
     """Plans a cover, and sets its ranges from the samples. The best effort also tunes weights."""
-    # Initial weights say little of the final ones, and trained ranges suit the steps as they are.
-    is_adaptable = not (from_scratch or trained.is_trained(steps))
-    effort = effort if is_adaptable else "fast"
-    is_streamlined = is_adaptable and settings.revision > 1
     samples = samples if program.states else observation.without_outliers(samples)
-    tuning = Tuning({v.tensor: v.value for v in program.variables})
-
-    def observed(steps: Cover) -> tuple[Runner, observation.Extremes, Summaries]:
-        runner = Runner(program, steps, tuning.values)
-        if effort == "best":
-            return runner, *observation.summarise(runner, samples)
-        return runner, observation.observe(runner, samples), {}
-
-    if is_streamlined:
-        unfolded = Runner(program, steps, tuning.values)
-        evaluate = observation.evaluator(unfolded, samples)
-        tuning.values.update(unfolded.derived_weights)  # Later runners need not derive them again.
-        steps = fold_prologues(steps, settings, evaluate, program.training.detours)
-    runner, extremes, summaries = observed(steps)
-    spans = observation.spans(extremes)
-    split = split_wide_roots(narrow_norms(steps, spans) if is_streamlined else steps, spans)
-    if split.steps is not steps.steps:
-        runner, extremes, summaries = observed(split)
-    wide = features.wide_inputs(runner, samples, extremes, settings)
-    plan = trained.keep_weight_grids(
-        program, make_plan(split, settings, observation.spans(extremes), wide)
-    )
-    evaluate = observation.evaluator(runner, samples)
-    if effort == "best":
-        plan = widths.spare_cheap_layers(sharing.with_shared_norms(program, plan), evaluate)
-    bounds = observation.bounds_of(plan, extremes)
-    result = Calibration(plan, limits.within_limits(plan, bounds, evaluate, limits.MARGIN), tuning)
-    if effort == "best":
-        del evaluate  # It holds copies of the weights.
-        result = best.improve(runner, result, samples, summaries)
+    result = calibration_of(program, steps, settings, samples, effort, from_scratch)
     plan = widths.learn_scales(result.plan, result.tuning)
     examples = dataclasses.replace(
         samples, inputs=tuple(x[:EXAMPLES].copy() for x in samples.inputs), labels=None

@@ -17,10 +17,10 @@ from quantize.calibration.lockstep import (
     Feed,
     Lockstep,
     effort_per_sample,
-    free_weights,
     split_feeds,
 )
 from quantize.calibration.logits import centre_logits
+from quantize.calibration.observation import Observation
 from quantize.calibration.refitting import Refitter
 from quantize.calibration.summaries import Summaries
 from quantize.calibration.tuning import Calibration, Tuning
@@ -39,26 +39,25 @@ HELD_VALUES = 2**26  # Of one tensor, over all the samples that are fitted.
 HELD_OUT = 0.2
 
 
-def improve(
-    source: Runner, start: Calibration, samples: Samples, summaries: Summaries
-) -> Calibration:
+def improve(seen: Observation, start: Calibration, samples: Samples) -> Calibration:
     """Returns a better calibration than `start`, whose ranges are the extremes, or else `start`."""
-    # What the graph derives from weights alone need not be derived again by each runner.
-    tuning = Tuning({**source.derived_weights, **start.tuning.values})
+    source, summaries = seen.runner, dict(seen.summaries)
+    tuning = Tuning(seen.values)
     program, plan, bounds = source.program, start.plan, start.bounds
     evaluate = observation.evaluator(source, samples)
-    seconds = effort_per_sample(program, plan, summaries, evaluate)
+    seconds = effort_per_sample(program, plan, seen.sizes, evaluate)
 
     settled = _input_bounds(Runner(program, plan, tuning.values), plan, bounds, samples, seconds)
     if (clipped := _clipped(plan, samples, settled)) is not None:
-        extremes, summaries = observation.summarise(Runner(program, plan, tuning.values), clipped)
-        bounds = observation.bounds_of(plan, extremes)
+        seen = observation.observe(program, plan, tuning.values, clipped, summarise=True)
+        seen.runner.forget_weights()
+        bounds, summaries = observation.bounds_of(plan, seen.extremes), seen.summaries
     for step in plan.steps:
         if step.kernel == "QUANTIZE" and step.tensors[0].name in summaries:
             summaries[step.outputs[0].name] = summaries[step.tensors[0].name]
     dropped, pinned = read_in_training(program, plan)
     plan = equalize(plan, summaries, evaluate, pinned, tuning)
-    free_weights(source)
+    source.forget_weights()
     evaluate = observation.evaluator(Runner(program, plan, tuning.values), samples)
     plan = centre_logits(plan, summaries, evaluate, dropped | pinned, tuning)
     bounds = clipping.choose_bounds(plan, summaries, bounds)
@@ -85,8 +84,8 @@ def _fit_layers(
     signed = {v.tensor for v in program.variables if v.constraint and (v.value >= 0).all()}
     plan = Refitter(plan, teacher, student, len(fitted), signed).run(tuning)
     wanted, given = ([x[len(fitted) :] for x in judge.results(s)] for s in (teacher, student))
-    free_weights(exact)
-    free_weights(simulated)
+    exact.forget_weights()
+    simulated.forget_weights()
     if judge.tensors:
         plain = _results(Runner(program, start.plan, tuning.values, start.bounds), held, judge)
         # Plain ranges fit the held-out samples snugly, which flatters them, most where few are.
@@ -148,5 +147,5 @@ def _results(runner: Runner, feeds: list[Feed], judge: Judge) -> Results:
     lockstep = Lockstep(runner, feeds, judge.tensors)
     for step in runner.cover.steps:
         lockstep.run(step)
-    free_weights(runner)
+    runner.forget_weights()
     return judge.results(lockstep)

@@ -14,6 +14,7 @@ from quantize.kernels import KERNELS
 from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import compute
 from quantize.planning.plan import Plan
+from quantize.planning.sensitive import Flow, closure
 
 # Kernels that flatten out, so that clipping their input there costs nothing.
 _SATURATING = frozenset(
@@ -27,6 +28,7 @@ _RANKING = frozenset(["MAX_POOL_2D", "REDUCE_MAX", "TOPK_V2", "ARG_MAX"])
 SHARES = np.geomspace(1 / 16, 1, 65)
 HEADROOMS = np.geomspace(1, 2, 17)[1:]
 WIDE_HEADROOM = 1.5  # At 16 bits rounding costs next to nothing, and clipping is what is left.
+EXPONENT_DEPTH = 12  # e^-12 is under half a 16-bit step.
 TAIL = 8  # The number of largest values from which the next one is foreseen.
 # Clipping falls on a few samples, and changes fewer predictions than its square suggests.
 CLIPPING_WEIGHT = 0.6
@@ -41,7 +43,7 @@ def readings(plan: Plan) -> dict[int, list[Reading]]:
     """Returns, for each range that is not fixed, the places where values leave it."""
     found = collections.defaultdict(list)
     for step in plan.steps:
-        passes_on = KERNELS[step.kernel].keeps_range and step.outputs[0].is_real
+        passes_on = KERNELS[step.kernel].keeps_range and all(y.is_real for y in step.outputs)
         for x in step.tensors:
             if x.is_real and not passes_on:
                 found[plan.range_numbers[x.name]].append((x, step))
@@ -63,6 +65,9 @@ def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.
     """Returns new bounds. Those of ranges with a tensor that has no summary stay."""
     bounds = extremes.copy()
     ranked = {plan.range_numbers.get(s.tensors[0].name) for s in plan.steps if s.kernel in _RANKING}
+    routed = {
+        plan.range_numbers.get(s.tensors[0].name) for s in plan.steps if s.kernel == "TOPK_V2"
+    }
     for number, places in readings(plan).items():
         if not all(x.name in summaries for x, _ in places):
             continue
@@ -70,10 +75,12 @@ def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.
         steps = [step for _, step in places]
         is_smooth = tolerates_clipping([(x, step) for x, step in places if step])
         if plan.ranges[number].bits == 16:
-            is_table = any(step and step.kernel in _SATURATING for step in steps)
-            bounds[number] *= WIDE_HEADROOM if is_smooth and not is_table else 1
+            has_room = plan.widened or not is_smooth or _is_table_input(places)
+            bounds[number] *= 1 if has_room else WIDE_HEADROOM
         elif all(step and step.kernel == "SOFTMAX" for step in steps):
-            if all(summary.rows.shape[1] > 1 for summary in seen):
+            # A router's runner-up counts, however small its probability.
+            is_routed = any(s and plan.range_numbers[s.outputs[0].name] in routed for s in steps)
+            if not is_routed and all(summary.rows.shape[1] > 1 for summary in seen):
                 lows, highs = zip(*map(logit_bounds, seen))
                 bounds[number] = min(lows), max(highs)
         elif is_smooth:
@@ -82,6 +89,43 @@ def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.
             may_clip = all(step and not _is_ranked(step, plan, ranked) for step in steps)
             bounds[number] = _least_error(seen, effect, may_clip)
     return bounds
+
+
+def with_headroom(plan: Plan, extremes: np.ndarray) -> np.ndarray:
+    """Widens the ranges that can spare half a bit: 16-bit ones, and those of a row's statistics.
+
+    A model that needed widening has heavy tails, and a clipped statistic spoils its whole row.
+    """
+    bounds = extremes.copy()
+    flow = Flow(plan)
+    # A logarithm needs every bit at the low end, and so may whatever reads an input.
+    logarithms = (step for step in plan.steps if step.kernel == "LOG")
+    sources = closure(logarithms, lambda s: [] if KERNELS[s.kernel].weights else flow.before(s))
+    snug = [*plan.inputs, *(x for step in sources for x in step.tensors)]
+    kept = {plan.range_numbers.get(x.name) for x in snug}
+    for number, places in readings(plan).items():
+        is_statistic = all(step and x.rank > 2 and x.shape[-1] == 1 for x, step in places)
+        is_spare = is_statistic or plan.ranges[number].bits == 16
+        if is_spare and number not in kept and not _is_table_input(places):
+            bounds[number] *= WIDE_HEADROOM
+    return bounds
+
+
+def with_exponents_cut(plan: Plan, extremes: np.ndarray) -> np.ndarray:
+    """Drops the low end of what only EXP reads, as far as that gives zero at any width."""
+    bounds = extremes.copy()
+    if any(step.kernel == "EXP" for step in plan.steps):
+        for number, places in readings(plan).items():
+            steps = [step for _, step in places if step and step.kernel == "EXP"]
+            if len(steps) == len(places):
+                peak = max(extremes[plan.range_numbers[s.outputs[0].name], 1] for s in steps)
+                lowest = min(np.log(peak + 1e-30), 0) - EXPONENT_DEPTH
+                bounds[number, 0] = max(bounds[number, 0], lowest)
+    return bounds
+
+
+def _is_table_input(places: Sequence[Reading]) -> bool:
+    return any(step and step.kernel in _SATURATING for _, step in places)
 
 
 def _is_ranked(step: Step, plan: Plan, ranked: set[int | None]) -> bool:

@@ -8,17 +8,20 @@ import numpy as np
 
 from quantize.calibration.lockstep import Lockstep
 from quantize.kernels import KERNELS
-from quantize.kernels.steps import Tensor
-from quantize.planning.cover import producers_of
-from quantize.planning.plan import Plan
+from quantize.kernels.steps import Step, Tensor
+from quantize.planning.cover import Cover, producers_of
 
 Results = Sequence[Sequence[np.ndarray]]  # For each judged tensor, its batches.
+
+
+def is_softmax(step: Step | None) -> bool:
+    return step is not None and step.kernel == "SOFTMAX"
 
 
 class Judge:
     """Looks at the outputs, or where they are indices or masks, at the values that decide them."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Cover) -> None:
         self._producers = producers_of(plan.steps)
         pending = list(plan.outputs)
         seen = set(pending)
@@ -28,13 +31,15 @@ class Judge:
                 seen.update(new)
                 pending += new
         self.tensors = [tensor for tensor in pending if tensor.is_real]
-        self._is_softmax = [self._origin(tensor) == "SOFTMAX" for tensor in self.tensors]
+        self._is_softmax = [is_softmax(self.origin(tensor)) for tensor in self.tensors]
 
-    def _origin(self, tensor: Tensor) -> str | None:
+    def origin(self, tensor: Tensor) -> Step | None:
+        """Returns the step that computes the values which a tensor passes on."""
         while step := self._producers.get(tensor):
-            if not (KERNELS[step.kernel].keeps_range or step.kernel == "QUANTIZE"):
-                return step.kernel
-            tensor = step.tensors[0]
+            reals = [x for x in step.tensors if x.is_real]
+            if not reals or not (KERNELS[step.kernel].keeps_range or step.kernel == "QUANTIZE"):
+                return step
+            tensor = reals[0]
         return None
 
     def results(self, lockstep: Lockstep) -> Results:
@@ -46,20 +51,20 @@ class Judge:
         Probabilities count by distance, as changed predictions do, and the rest by its square.
         """
         found = []
-        for is_softmax, wanted, given in zip(self._is_softmax, exact, actual):
+        for is_share, wanted, given in zip(self._is_softmax, exact, actual):
             spread = (
                 np.mean([float(np.var(x, dtype=np.float64)) for x in wanted if x.size] or [0])
                 + 1e-30
             )
-            found.append([_losses(x, y, is_softmax, spread) for x, y in zip(wanted, given)])
+            found.append([_losses(x, y, is_share, spread) for x, y in zip(wanted, given)])
         if len({tuple(map(len, batches)) for batches in found}) > 1:
             found = [[x.mean(keepdims=True) for x in batches] for batches in found]
         return np.nan_to_num(np.sum([np.concatenate(batches) for batches in found], 0), nan=1e30)
 
 
-def _losses(exact: np.ndarray, actual: np.ndarray, is_softmax: bool, spread: float) -> np.ndarray:
+def _losses(exact: np.ndarray, actual: np.ndarray, is_share: bool, spread: float) -> np.ndarray:
     if exact.shape != actual.shape or not exact.size:
         return np.array([float(exact.shape != actual.shape)])
     errors = np.atleast_1d(np.subtract(exact, actual, dtype=np.float64))
-    errors = np.abs(errors).sum(-1, keepdims=True) if is_softmax else errors**2 / spread
+    errors = np.abs(errors).sum(-1, keepdims=True) if is_share else errors**2 / spread
     return errors.reshape(len(errors), -1).mean(1)

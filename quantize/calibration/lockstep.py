@@ -5,18 +5,17 @@ from __future__ import annotations
 import collections
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from quantize.calibration.summaries import Summaries
 from quantize.data import Samples
 from quantize.kernels import KERNELS
 from quantize.kernels.expressions import Evaluator
 from quantize.kernels.steps import Step, Tensor
-from quantize.planning.plan import Plan
+from quantize.planning.cover import Cover
 from quantize.program import Program
 from quantize.simulation.runner import Batch, Runner, batches
 
@@ -55,27 +54,32 @@ def split_feeds(
     return feeds
 
 
-def free_weights(runner: Runner) -> None:
-    """Drops the simulators' copies of the weights now: a cycle would keep them for long."""
-    while runner._simulators:
-        vars(runner._simulators.popitem()[1]).clear()
-
-
 def effort_per_sample(
-    program: Program, plan: Plan, summaries: Summaries, evaluate: Evaluator
+    program: Program, plan: Cover, sizes: Mapping[str, float], evaluate: Evaluator
 ) -> float:
     """Estimates the seconds that a sample takes. It reads no clock, so results are repeatable."""
     batch = 256 if program.batch_size is None else program.batch_size or 1
     seconds = len(plan.steps) * 1e-4 / batch
     for step in plan.steps:
-        values = sum(
-            summaries[y.name].values_per_sample for y in step.outputs if y.name in summaries
-        )
+        values = sum(sizes.get(y.name, 0) for y in step.outputs)
         seconds += values * 2e-9
         if KERNELS[step.kernel].weights:
             shape = evaluate(step.inputs[1]).shape  # type: ignore[arg-type]
             seconds += values * np.prod(shape[:-1]) * 2e-11
     return seconds
+
+
+def last_readers(steps: Sequence[Step], kept: Collection[str]) -> Mapping[Step, list[str]]:
+    """Returns, for each step, the names of the tensors that no later one reads."""
+    last_reader = {}
+    for step in steps:
+        names = [name for expr in step.expressions for name in expr.tensors()]
+        names += [tensor.name for tensor in (*step.tensors, *step.outputs)]
+        last_reader.update(dict.fromkeys(names, step))
+    expiring = collections.defaultdict(list)
+    for name in last_reader.keys() - set(kept):
+        expiring[last_reader[name]].append(name)
+    return expiring
 
 
 class Lockstep:
@@ -88,14 +92,7 @@ class Lockstep:
             simulator = runner.simulator(batch)
             self._batches.append((simulator, dict(simulator.values)))
             simulator.values.clear()
-        last_reader = {}
-        for step in runner.cover.steps:
-            names = [name for expr in step.expressions for name in expr.tensors()]
-            names += [tensor.name for tensor in (*step.tensors, *step.outputs)]
-            last_reader.update(dict.fromkeys(names, step))
-        self._expiring = collections.defaultdict(list)
-        for name in last_reader.keys() - {tensor.name for tensor in kept}:
-            self._expiring[last_reader[name]].append(name)
+        self._expiring = last_readers(runner.cover.steps, [tensor.name for tensor in kept])
 
     @property
     def simulator(self) -> Any:

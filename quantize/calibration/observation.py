@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from quantize import progress
+from quantize.calibration.clipping import with_exponents_cut, with_headroom
 from quantize.calibration.summaries import Summaries, Summariser
 from quantize.data import Samples
 from quantize.errors import DataError, UnsupportedError
 from quantize.kernels.expressions import Evaluator, Expr
 from quantize.kernels.steps import Tensor
+from quantize.planning.cover import Cover
 from quantize.planning.masks import Extremes, Masks
 from quantize.planning.plan import Plan
+from quantize.program import Program
 from quantize.simulation.runner import Runner, batches
 
 # A sample this many times larger than nine tenths of the others would cost them 3 bits.
 OUTLIER = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Observation:
+    """What a float run showed of each real tensor, by name."""
+
+    runner: Runner
+    cover: Cover  # With the same steps as the runner's.
+    values: Mapping[str, Any]  # The variables, and what the graph derives from them.
+    extremes: Extremes
+    sizes: Mapping[str, float]  # Values for each sample.
+    summaries: Summaries  # If asked for, of the tensors whose values alone decide their extremes.
 
 
 def without_outliers(samples: Samples) -> Samples:
@@ -41,23 +60,20 @@ def without_outliers(samples: Samples) -> Samples:
     return Samples(tuple(x[keep] for x in samples.inputs), labels)
 
 
-def summarise(runner: Runner, samples: Samples) -> tuple[Extremes, Summaries]:
-    """Returns the extremes, and a summary of each tensor whose values alone decide them."""
-    count = sum(1 for _ in batches(runner.program, samples))
-    summariser = Summariser(len(samples), count, len(runner.cover.steps) + 1)
-    extremes = observe(runner, samples, summariser)
-    summaries = summariser.result()
-    # The others hold a mask.
-    return extremes, {
-        n: s
-        for n, s in summaries.items()
-        if extremes[n][0] == s.lows.min() and extremes[n][1] >= s.highs.max()
-    }
-
-
-def observe(runner: Runner, samples: Samples, summariser: Summariser | None = None) -> Extremes:
-    """Returns the least and greatest value of each real tensor, by name."""
+def observe(
+    program: Program,
+    cover: Cover,
+    values: Mapping[str, Any],
+    samples: Samples,
+    summarise: bool = False,
+) -> Observation:
+    runner = Runner(program, cover, values)
     steps = runner.cover.steps
+    summariser = None
+    if summarise:
+        count = sum(1 for _ in batches(runner.program, samples))
+        summariser = Summariser(len(samples), count, len(steps) + 1)
+    sizes: dict[str, float] = collections.defaultdict(float)
     extremes: Extremes = {}
     masks = Masks(runner.cover)
 
@@ -65,6 +81,7 @@ def observe(runner: Runner, samples: Samples, summariser: Summariser | None = No
         if not tensor.is_real or not (array := np.asarray(memoryview(value))).size:
             return
         low, high = into.add(tensor, array) if into else (float(array.min()), float(array.max()))
+        sizes[tensor.name] += array.size / len(samples)
         masks.record(tensor, array, low, high)
         if not math.isfinite(high - low):
             if math.isnan(low):
@@ -87,13 +104,30 @@ def observe(runner: Runner, samples: Samples, summariser: Summariser | None = No
     for step in steps:
         (y, *_), table = step.outputs, step.inputs[0]
         if step.kernel.startswith("GATHER") and isinstance(table, Expr):
+            size = sizes.get(y.name, 0.0)
             record(y, evaluate(table), None)  # The samples need not use every row.
+            sizes[y.name] = size
         if step.kernel == "FROM_INTEGER" and max(map(abs, extremes[y.name])) >= 32767:
             raise UnsupportedError(
                 f"The integers that {step.layer!r} casts to float reach 32,767, the most that 16 "
                 "bits hold. Scale them outside the model, and cut it there with `inputs`."
             )
-    return extremes
+    # The others hold a mask.
+    summaries = {
+        n: s
+        for n, s in (summariser.result() if summariser else {}).items()
+        if extremes[n][0] == s.lows.min() and extremes[n][1] >= s.highs.max()
+    }
+    return Observation(
+        runner, cover, {**runner.derived_weights, **values}, extremes, sizes, summaries
+    )
+
+
+def observe_again(
+    seen: Observation, cover: Cover, samples: Samples, summarise: bool = False
+) -> Observation:
+    """Observes other steps for the same program."""
+    return observe(seen.runner.program, cover, seen.values, samples, summarise)
 
 
 def evaluator(runner: Runner, samples: Samples) -> Evaluator:
@@ -115,4 +149,5 @@ def bounds_of(plan: Plan, extremes: Extremes) -> np.ndarray:
     for name, number in plan.range_numbers.items():
         low, high = extremes.get(name, (0.0, 0.0))
         bounds[number] = min(bounds[number, 0], low), max(bounds[number, 1], high)
-    return bounds
+    bounds = with_exponents_cut(plan, bounds)
+    return with_headroom(plan, bounds) if plan.widened else bounds

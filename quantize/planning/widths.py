@@ -19,12 +19,17 @@ def requantize(tensor: Tensor, suffix: str, bits: int, nodes: tuple[str, ...]) -
 
 
 def assign_widths(
-    cover: Cover, settings: Settings, sensitive: Collection[Step], forced: Mapping[Step, int]
+    cover: Cover,
+    settings: Settings,
+    sensitive: Collection[Step],
+    forced: Mapping[Step, int],
+    wide_ports: Collection[Tensor] = (),
 ) -> tuple[Cover, dict[Tensor, int]]:
     """Returns the steps with their widths, and each real tensor's.
 
     `sensitive` steps work in 16 bits, but their results go back to the model's width at an output.
     The results of those with a `forced` width, or that a rule names, stay as they are.
+    Inputs and outputs in `wide_ports` have 16 bits, unless a rule says otherwise.
     """
     readers = readers_of(cover.steps)
     steps: list[Step] = []
@@ -33,6 +38,9 @@ def assign_widths(
 
     def asked(step: Step) -> int | None:
         return settings.rule_for(*step.nodes).activation_bits or forced.get(step)
+
+    def usual(port: Tensor) -> int:
+        return 16 if port in wide_ports else settings.activation_bits
 
     def converted(tensor: Tensor, bits: int, nodes: tuple[str, ...]) -> Tensor:
         if widths.get(tensor, bits) == bits:
@@ -47,7 +55,7 @@ def assign_widths(
         wishes = {asked(step) for step in readers.get(tensor, ())}
         wish = 16 if i >= len(cover.inputs) - cover.states else None
         if tensor.is_real:
-            widths[tensor] = wish or (len(wishes) == 1 and wishes.pop()) or settings.activation_bits
+            widths[tensor] = wish or (len(wishes) == 1 and wishes.pop()) or usual(tensor)
 
     for step in cover.steps:
         kernel = KERNELS[step.kernel]
@@ -69,7 +77,7 @@ def assign_widths(
     for i, tensor in enumerate(cover.outputs):
         is_state = i >= len(cover.outputs) - cover.states
         wish = 16 if is_state else widths.get(tensor) if tensor in pinned else None
-        outputs.append(converted(tensor, wish or settings.activation_bits, (tensor.name,)))
+        outputs.append(converted(tensor, wish or usual(tensor), (tensor.name,)))
     return dataclasses.replace(cover, steps=tuple(steps), outputs=tuple(outputs)), widths
 
 

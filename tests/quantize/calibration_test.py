@@ -53,7 +53,8 @@ class BestEffortTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.parameters(True, False)
     def test_narrow_channels_are_stretched(self, per_channel):
         x = normal(200, 8, 8, 3)
-        self.assertGreater(self.gain(lopsided(), x[:150], x[150:], per_channel=per_channel), 10)
+        options = {"per_channel": per_channel, "rules": [quantize.Rule("", activation_bits=8)]}
+        self.assertGreater(self.gain(lopsided(), x[:150], x[150:], **options), 10)
 
     def test_rewrites_keep_the_float_function(self):
         keras.utils.set_random_seed(0)

@@ -1,0 +1,229 @@
+"""Composes what the kernels lack: 16-bit forms of those that have only 8, and finer weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from quantize.kernels import KERNELS
+from quantize.kernels.expressions import call, literal, vector
+from quantize.kernels.steps import Operand, Step, Tensor
+from quantize.kernels.table import compute
+from quantize.planning.cover import Cover
+from quantize.planning.masks import Extremes
+from quantize.planning.prologues import is_scaling
+from quantize.planning.sensitive import Flow, closure
+from quantize.settings import Settings
+
+DEEPEST = -16.0  # LOG_SOFTMAX clips here.
+CELLS = [2**power for power in range(8, 15)]  # The sizes that a function's table may have.
+# Of the results' span. A function that oscillates fills that span, and needs far more cells.
+TABLE_ERROR, STEEP_TABLE_ERROR = 2.0**-13, 2.0**-9
+NEAR = 1 / 256  # The share of their span within which values are told apart finely.
+STEEP = 4  # The times that a function crosses the span of its results.
+_CLAMPS = {"RELU_0_TO_1": 0.0, "RELU_N1_TO_1": -1.0}
+
+
+class _Form:
+    """Collects the steps that stand for one."""
+
+    def __init__(self, step: Step, extremes: Extremes) -> None:
+        self.step = step
+        self.x = step.tensors[0]
+        self._extremes = extremes
+        self._steps: list[Step] = []
+
+    def ends(self, tensor: Tensor) -> tuple[float, float]:
+        return self._extremes.get(tensor.name, (0.0, 0.0))
+
+    def results(self, x: np.ndarray) -> np.ndarray:
+        """A range holds zero, where a function may have a pole that no sample came near."""
+        (y,) = compute(self.step, [tf.constant(x, tf.float32)])
+        return y.numpy().clip(*self.ends(self.step.outputs[0]))
+
+    def is_steep(self) -> bool:
+        places = np.sort(np.random.default_rng(0).uniform(*self.ends(self.x), 1000))
+        results = self.results(places)
+        return bool(np.abs(np.diff(results)).sum() > STEEP * np.ptp(results))
+
+    def emit(
+        self,
+        kernel: str,
+        *inputs: Operand | float,
+        dtype: str = "float32",
+        shape: Any = None,
+        **attrs: Any,
+    ) -> Tensor:
+        """A number among the operands has the result's type."""
+        y = self.step.outputs[0]
+        output = Tensor(f"{y.name}#part{len(self._steps)}", shape or y.shape, dtype)
+        operands = tuple(literal(x, dtype) if isinstance(x, int | float) else x for x in inputs)
+        self._steps.append(Step(kernel, operands, (output,), attrs, nodes=self.step.nodes))
+        return output
+
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        like: Any = {"dtype": x.dtype, "shape": x.shape}
+        return self.emit("MAXIMUM", self.emit("MINIMUM", x, high, **like), low, **like)
+
+    def peak(self, kernel: str, x: Tensor, axis: int) -> Tensor:
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        return self.emit(kernel, x, vector([axis]), shape=shape, keep_dims=True)
+
+    def finished(self) -> list[Step]:
+        *parts, last = self._steps
+        return [*parts, last.replace(outputs=self.step.outputs, activation=self.step.activation)]
+
+
+def replaced(cover: Cover, forms: Mapping[Step, Sequence[Step]]) -> Cover:
+    """Returns the cover itself if there are no forms. Otherwise observe the result anew."""
+    steps = tuple(part for step in cover.steps for part in forms.get(step, [step]))
+    return dataclasses.replace(cover, steps=steps) if forms else cover
+
+
+def deepen_log_softmaxes(cover: Cover, extremes: Extremes) -> Cover:
+    """Replaces each LOG_SOFTMAX that would clip anything but a mask."""
+    forms = {}
+    for step in cover.steps:
+        if step.kernel == "LOG_SOFTMAX":
+            form = _Form(step, extremes)
+            # The logits' extremes leave out a mask, and the result's do not.
+            (low, high), depth = form.ends(form.x), form.ends(step.outputs[0])[0]
+            if low - high + DEEPEST < depth < DEEPEST:
+                # The largest result is never clipped, and the others lie as far below as logits do.
+                last = form.x.rank - 1
+                gaps = form.emit("SUB", form.x, form.peak("REDUCE_MAX", form.x, last))
+                form.emit("ADD", gaps, form.peak("REDUCE_MAX", form.emit(step.kernel, gaps), last))
+                forms[step] = form.finished()
+    return replaced(cover, forms)
+
+
+def wide_forms(cover: Cover, extremes: Extremes, settings: Settings) -> dict[Step, list[Step]]:
+    """Returns a form for each step that cannot read 16 bits, if the target has its parts."""
+    forms = {}
+    for step in cover.steps:
+        is_real = step.tensors and all(x.is_real for x in step.tensors)
+        is_free = settings.rule_for(*step.nodes).activation_bits != 8
+        if is_real and is_free and step.kernel in _RULES:
+            form = _Form(step, extremes)
+            _RULES[step.kernel](form)
+            if all(KERNELS[part.kernel].widths(settings.target) for part in form.finished()):
+                forms[step] = form.finished()
+    return forms
+
+
+def delicate_layers(cover: Cover, extremes: Extremes) -> set[Step]:
+    """Returns the layers whose weights may need more than 8 bits: those that read the inputs, which
+    nothing has normalised, and those that feed a function as steep as a sine of many turns."""
+    flow = Flow(cover)
+
+    def until_weights(neighbours: Callable[[Step], list[Step]]) -> Callable[[Step], list[Step]]:
+        return lambda step: [] if KERNELS[step.kernel].weights else neighbours(step)
+
+    firsts = (step for x in cover.inputs if x.is_real for step in flow.readers.get(x, ()))
+    steep = (
+        step for step in cover.steps if step.kernel == "LOOKUP" and _Form(step, extremes).is_steep()
+    )
+    near = closure(firsts, until_weights(_in_turn(flow))) | closure(
+        steep, until_weights(flow.before)
+    )
+    return {step for step in near if KERNELS[step.kernel].weights and not is_scaling(step)}
+
+
+def _in_turn(flow: Flow) -> Callable[[Step], list[Step]]:
+    """Follows only steps with one operand, or a residual sum would lead to every layer."""
+    return lambda step: (
+        flow.after(step) if len(set(step.tensors)) == 1 or KERNELS[step.kernel].keeps_range else []
+    )
+
+
+def split_weights(step: Step, values: np.ndarray) -> list[Step]:
+    """Returns a layer with weights that 8 bits hold exactly, one with the rest, and their sum."""
+    x, weights, bias, *rest = step.inputs
+    peaks = np.abs(values).reshape(-1, values.shape[-1]).max(0)
+    scales = literal(np.where(peaks > 0, peaks / 127, 1))
+    coarse = call("Round", weights / scales) * scales  # type: ignore[operator]
+    form = _Form(step, {})
+    parts = [
+        form.emit(step.kernel, x, *operands, *rest, **step.attrs)
+        for operands in ((coarse, bias), (weights - coarse, bias * 0.0))  # type: ignore[operator]
+    ]
+    form.emit("ADD", *parts)
+    return form.finished()
+
+
+def _hard_swish(form: _Form) -> None:
+    gate = form.emit("RELU6", form.emit("ADD", form.x, 3.0))
+    form.emit("MUL", form.x, form.emit("MUL", gate, 1 / 6))
+
+
+def _prelu(form: _Form) -> None:
+    below = form.emit("MUL", form.emit("MINIMUM", form.x, 0.0), form.step.inputs[1])
+    form.emit("ADD", form.emit("RELU", form.x), below)
+
+
+def _squared_difference(form: _Form) -> None:
+    difference = form.emit("SUB", *form.step.inputs)
+    form.emit("MUL", difference, difference)
+
+
+def _near_zero(form: _Form, x: Tensor) -> Tensor:
+    """Clips a difference of which only the sign counts, so that 8 bits resolve its small values."""
+    reach = NEAR * max(high - low for low, high in map(form.ends, form.step.tensors))
+    # The comparing kernels are exact only for scales between 1/256 and 1.
+    return form.emit("MUL", form.clip(x, -reach, reach), 16 / (reach + 1e-20), shape=x.shape)
+
+
+def _compare(form: _Form) -> None:
+    difference = _near_zero(form, form.emit("SUB", *form.step.inputs))
+    form.emit(form.step.kernel, difference, 0.0)
+
+
+def _pick(form: _Form) -> None:
+    step, x = form.step, form.x
+    (axis,) = step.inputs[1].payload[2]  # type: ignore[union-attr]
+    peak = form.peak(step.kernel.replace("ARG", "REDUCE"), x, axis)
+    gaps = _near_zero(form, form.emit("SUB", x, peak, shape=x.shape))
+    form.emit(step.kernel, gaps, step.inputs[1], **step.attrs)
+
+
+def _function(form: _Form) -> None:
+    """Looks up a value and a slope for each cell of the input's range."""
+    (low, high), (least, most) = form.ends(form.x), form.ends(form.step.outputs[0])
+    high = max(high, low + 1e-9)
+
+    tolerance = (most - least) * (STEEP_TABLE_ERROR if form.is_steep() else TABLE_ERROR)
+    for cells in CELLS:
+        width = (high - low) / cells
+        first = math.floor(low / width)
+        centres = np.arange(first, first + cells + 2) * width
+        # The last place is irrational, so that no period can hide between them all.
+        places = -0.5, 0, 0.5, 0.2**0.5
+        before, values, after, check = (form.results(centres + at * width) for at in places)
+        errors = values + (after - before) * places[-1] - check
+        if np.abs(errors).max() <= tolerance:
+            break
+    position = form.emit("MUL", form.x, 1 / width)
+    cell = form.emit("FROM_INTEGER", position)
+    index = form.emit("CAST", cell, dtype="int32", to="int32")
+    index = form.clip(form.emit("ADD", index, -first, dtype="int32"), 0, len(values) - 1)
+    value, slope = (
+        form.emit("GATHER", literal(table), index, axis=0, batch_dims=0)
+        for table in (values, after - before)
+    )
+    form.emit("ADD", value, form.emit("MUL", slope, form.emit("SUB", position, cell)))
+
+
+_RULES = {
+    "HARD_SWISH": _hard_swish,
+    "PRELU": _prelu,
+    "SQUARED_DIFFERENCE": _squared_difference,
+    **dict.fromkeys(_CLAMPS, lambda form: form.clip(form.x, _CLAMPS[form.step.kernel], 1.0)),
+    **dict.fromkeys(["GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"], _compare),
+    **dict.fromkeys(["ARG_MAX", "ARG_MIN"], _pick),
+    **dict.fromkeys(["LOOKUP", "ELU"], _function),
+}
