@@ -1,6 +1,8 @@
 """Compares the size and the latency of our files with TFLiteConverter's, over the test zoo.
 
 python -m benchmarks.files [--models=mlp,unet] [--threads=1]
+
+The control is the converter's file against a second copy of itself, so it shows the noise.
 """
 
 from __future__ import annotations
@@ -20,7 +22,9 @@ from graph_transforms import commands
 
 # The converter's calibrator ends the process on these.
 NOT_CONVERTIBLE = ("lstm", "gru")
-ROUNDS = 101
+# Where a file lands in memory changes its speed by a percent or so, so each is loaded often.
+LOADS = 9
+ROUNDS = 21
 ROUND_SECONDS = 0.001
 
 
@@ -44,7 +48,7 @@ def converter_file(model: Any, inputs: Sequence[Any]) -> bytes:
 
 
 def latencies(contents: Sequence[bytes], threads: int) -> list[list[float]]:
-    """Returns the seconds of a call in each round, for each file. The files take turns."""
+    """Returns the median seconds of a call after each load, for each file. They take turns."""
     from ai_edge_litert.interpreter import Interpreter
 
     def runner(content: bytes) -> Callable[[int], float]:
@@ -65,10 +69,20 @@ def latencies(contents: Sequence[bytes], threads: int) -> list[list[float]]:
         timed(2)
         return timed
 
-    runners = [runner(content) for content in contents]
-    calls = max(1, int(ROUND_SECONDS / runners[0](3)))
-    rounds = [[timed(calls) for timed in runners] for _ in range(ROUNDS)]
-    return [list(column) for column in zip(*rounds)]
+    random = np.random.default_rng(0)
+    seconds = np.empty((len(contents), LOADS, ROUNDS))
+    for load in range(LOADS):
+        runners = {i: runner(contents[i]) for i in random.permutation(len(contents))}
+        calls = max(1, int(ROUND_SECONDS / runners[0](3)))
+        for turn in range(ROUNDS):
+            for i in random.permutation(len(contents)):
+                seconds[i, load, turn] = runners[i](calls)
+    return np.median(seconds, 2).tolist()
+
+
+def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    low, middle, high = statistics.quantiles(b / a for a, b in zip(ours, theirs))
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
 
 def compare(name: str, threads: int, effort: str) -> str:
@@ -87,19 +101,19 @@ def compare(name: str, threads: int, effort: str) -> str:
         ours = path.read_bytes()
     try:
         theirs = None if name in NOT_CONVERTIBLE else converter_file(model, inputs)
-        times = latencies([ours, theirs] if theirs else [ours], threads)
+        times = latencies([ours, theirs, theirs] if theirs else [ours], threads)
     except Exception:  # The peer's failure is a result.
         theirs, times = None, latencies([ours], threads)
     cells = [name, f"{len(ours):,}", f"{min(times[0]) * 1e6:,.1f}"]
     if theirs is None:
-        return f"| {' | '.join(cells)} | fails | | | |"
-    low, middle, high = statistics.quantiles(b / a for a, b in zip(*times))
+        return f"| {' | '.join(cells)} | fails | | | | |"
     is_float = "FLOAT32" in oracles.File(theirs).types
     cells += [
         f"{len(theirs):,}" + " (part float)" * is_float,
         f"{min(times[1]) * 1e6:,.1f}",
         f"{len(ours) / len(theirs):.2f}",
-        f"{middle:.2f} ({low:.2f}-{high:.2f})",
+        _ratio(times[0], times[1]),
+        _ratio(times[2], times[1]),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -114,8 +128,8 @@ def main() -> int:
         commands.import_tensorflow_quietly()
         from tests import zoo
 
-        print("| Model | Bytes | µs | Converter's bytes | µs | Size ratio | Speed-up (quartiles) |")
-        print("|---|--:|--:|--:|--:|--:|--:|")
+        print("| Model | Bytes | µs | Converter's bytes | µs | Size ratio | Speed-up | Control |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")
         for name in values.models or zoo.ZOO:
             print(compare(name, values.threads, values.effort), flush=True)
 

@@ -25,6 +25,7 @@ PATCH_VALUES = 2**21
 MAX_INPUTS = 4608  # For error feedback, whose cost grows with the cube of a layer's inputs.
 # 8-bit weights add little error, so only the cheapest layers get it, up to this much work.
 WORK_AT_8_BITS = 2**34
+SLIGHT = 1 / 8  # In steps of the output, whose own rounding is over twice that.
 
 Places = list[np.ndarray]  # Rows of each batch's output.
 
@@ -125,12 +126,22 @@ class Refitter:
             correction = np.nan_to_num(regression.bias_correction(errors).ravel())
             if correction.any():
                 change.bias = correction + (0 if change.bias is None else change.bias)
+        if change.bias is not None and not self._is_worth_a_bias(step, change.bias):
+            correction, change.bias = correction - change.bias, np.zeros_like(change.bias)
         for simulator in self._exact.simulators():
             simulator.values[y.name] = activate(tf.convert_to_tensor(exact.pop(0)))
         for simulator in self._simulated.simulators():
             simulator.values[y.name] = simulator.quantize(y, activate(sums.pop(0) + correction))
         self._exact.release(step)
         self._simulated.release(step)
+
+    def _is_worth_a_bias(self, step: Step, change: np.ndarray) -> bool:
+        """A dense layer without a bias stores none, so a slight correction does not get it one."""
+        simulator = self._simulated.simulator
+        if step.kernel != "FULLY_CONNECTED" or np.any(simulator.evaluate(step.inputs[2])):
+            return True
+        limit = SLIGHT * float(simulator.grid(step.outputs[0]).scale)
+        return step.bits > 8 or np.sqrt(np.mean(change**2)) > limit
 
     @staticmethod
     def _sums(lockstep: Lockstep, step: Step, change: _Change) -> list[np.ndarray]:

@@ -70,6 +70,7 @@ class _Stages:
 
     def observe(self, is_streamlined: bool) -> None:
         """Runs the samples, and rewrites the steps for which their values call for it."""
+        self._is_streamlined = is_streamlined
         program, cover, samples = self._program, self._cover, self._samples
         if is_streamlined:
             unfolded = Runner(program, cover, self._values)
@@ -103,6 +104,7 @@ class _Stages:
         program, seen = self._program, self.seen
         plan = trained.keep_weight_grids(program, self.planned(seen.cover, seen.extremes, widened))
         evaluate = observation.evaluator(seen.runner, self._samples)
+        plan = widths.share_even_scales(plan, evaluate) if self._is_streamlined else plan
         if self._tunes:
             plan = widths.spare_cheap_layers(sharing.with_shared_norms(program, plan), evaluate)
         bounds = observation.bounds_of(plan, seen.extremes)

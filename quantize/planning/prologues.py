@@ -75,6 +75,8 @@ class _Folder:
         return changes
 
     def _passes_on(self, step: Step, has_shift: bool) -> bool:
+        if step.kernel == "IDENTITY":  # One that is in place may be dropout, or stop a gradient.
+            return not step.attrs.get("in_place")
         if step.kernel == "TRANSPOSE":
             return int(self._evaluate(step.expressions[0])[-1]) == step.outputs[0].rank - 1
         return step.kernel in _RESHAPES or (step.kernel == "PAD" and not has_shift)

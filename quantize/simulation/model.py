@@ -248,6 +248,15 @@ class QuantizedModel(DistributableModel):
                 self.optimizer.build(self.trainable_variables)
         super().load_weights(*args, **kwargs)
 
+    def load_own_variables(self, store: Any) -> None:
+        own = [*self._trainable_variables, *self._non_trainable_variables]
+        if [store[str(i)].shape for i in range(len(store.keys()))] != [v.shape for v in own]:
+            raise ModelError(
+                "These weights were saved for another plan. Call `prepare` with the same model, "
+                "samples and arguments as then, and with `revision=1` if release 0.1 saved them."
+            )
+        super().load_own_variables(store)
+
     def get_config(self) -> dict[str, Any]:
         count = len(self.program.variables)
         # The file's weights have their values.
