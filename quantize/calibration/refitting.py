@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from quantize import progress
-from quantize.calibration import regression
+from quantize.calibration import latent, regression
 from quantize.calibration.channels import weight_users
 from quantize.calibration.lockstep import Lockstep
 from quantize.calibration.patches import as_matrices, from_matrices, patches
-from quantize.calibration.rounding import code_limits
 from quantize.calibration.tuning import CORRECTION, Tuning
+from quantize.kernels.expressions import sum_inputs
 from quantize.kernels.steps import Step
 from quantize.kernels.table import ACTIVATIONS, compute
 from quantize.planning.plan import Plan
@@ -35,6 +35,7 @@ class _Change:
     weights: np.ndarray | None = None  # On their grid.
     scales: np.ndarray | None = None
     bias: np.ndarray | None = None  # To be added.
+    means: np.ndarray | None = None  # Of what each weight multiplies, if the bias is to follow.
 
 
 class Refitter:
@@ -138,10 +139,12 @@ class Refitter:
     def _is_worth_a_bias(self, step: Step, change: np.ndarray) -> bool:
         """A dense layer without a bias stores none, so a slight correction does not get it one."""
         simulator = self._simulated.simulator
-        if step.kernel != "FULLY_CONNECTED" or np.any(simulator.evaluate(step.inputs[2])):
+        is_optional = (step.kernel, step.bits, step.weight_bits) == ("FULLY_CONNECTED", 8, 8)
+        is_optional = is_optional and self._plan.settings.revision > 1
+        if not is_optional or np.any(simulator.evaluate(step.inputs[2])):
             return True
         limit = SLIGHT * float(simulator.grid(step.outputs[0]).scale)
-        return step.bits > 8 or np.sqrt(np.mean(change**2)) > limit
+        return np.sqrt(np.mean(change**2)) > limit
 
     @staticmethod
     def _sums(lockstep: Lockstep, step: Step, change: _Change) -> list[np.ndarray]:
@@ -158,11 +161,18 @@ class Refitter:
         weights, groups = self._weights(step), len(x[0])
         plain = np.asarray(self._simulated.simulator.weights(step).values)
         matrices = as_matrices(weights, groups), as_matrices(plain, groups)
-        fit = regression.fit_weights(step, *matrices, x, y, x[0].shape[2] <= MAX_INPUTS)
+        has_feedback, is_thorough = x[0].shape[2] <= MAX_INPUTS, self._plan.settings.revision > 1
+        fit = regression.fit_weights(step, *matrices, x, y, has_feedback, is_thorough)
         if fit is None:
             return _Change()
         bias = None if y is None else fit.bias_change.ravel()
-        return _Change(from_matrices(fit.weights, weights.shape), fit.scales.ravel(), bias)
+        change = _Change(from_matrices(fit.weights, weights.shape), fit.scales.ravel(), bias)
+        if is_thorough and y is not None and step.weight_bits < 8:
+            # With one group, all channels read the same inputs.
+            outputs = 1 if groups == 1 else weights.shape[-1] // groups
+            means = np.repeat(x[0].mean(1)[:, :, None], outputs, 2)
+            change.means = from_matrices(means, (*weights.shape[:-1], -1))
+        return change
 
     def _places(self, y: Sequence[np.ndarray], count: int) -> Places:
         sizes = [part.size // part.shape[-1] for part in y]
@@ -188,26 +198,26 @@ class Refitter:
     def _rewritten(self, tuning: Tuning) -> Plan:
         steps, shared = [], {}
         for step in self._plan.steps:
-            if change := self._changes.get(step):
+            change, old = self._changes.get(step, _Change()), step
+            correction = change.bias
+            if change.weights is not None and change.scales is not None:
+                source = self._weights(old)
+                floats = latent.latent_weights(step, change.weights, change.scales, source)
+                if change.means is not None:
+                    step = latent.centred(step, source, change.means, tuning)
+                    # The simulator adds this part itself.
+                    rounding = sum_inputs(change.means * (floats - change.weights)).numpy()
+                    correction = (0 if correction is None else correction) - rounding
+                if id(change) not in shared:
+                    offset = tuning.add(CORRECTION, floats - source)
+                    reach = tuning.reach(step, latent.reach(step, floats, change.scales))
+                    shared[id(change)] = offset, reach
+                offset, reach = shared[id(change)]
+                x, weights, *rest = step.inputs
+                step = step.replace(inputs=(x, offset + weights, *rest), weight_reach=reach)
+            if correction is not None:
                 x, weights, bias, *rest = step.inputs
-                reach = step.weight_reach
-                if change.weights is not None:
-                    if id(change) not in shared:
-                        offset = tuning.add(CORRECTION, change.weights - self._weights(step))
-                        shared[id(change)] = offset, tuning.reach(step, _reach(step, change))
-                    offset, reach = shared[id(change)]
-                    weights = offset + weights
-                if change.bias is not None:
-                    bias = tuning.add(CORRECTION, change.bias) + bias
-                step = step.replace(inputs=(x, weights, bias, *rest), weight_reach=reach)
+                bias = tuning.add(CORRECTION, correction) + bias
+                step = step.replace(inputs=(x, weights, bias, *rest))
             steps.append(step)
         return dataclasses.replace(self._plan, steps=tuple(steps))
-
-
-def _reach(step: Step, change: _Change) -> np.ndarray:
-    """Returns the share of the largest weight at which the simulator finds the fitted grid."""
-    assert change.weights is not None and change.scales is not None
-    largest = np.abs(change.weights).reshape(-1, len(change.scales)).max(0)
-    ends = change.scales * code_limits(step.weight_bits)[1]
-    largest, ends = (largest, ends) if step.per_channel else (largest.max(), ends[0])
-    return ends / np.where(largest > 0, largest, ends)

@@ -57,6 +57,7 @@ def fit_weights(
     x: Pair,
     y: Pair | None,
     has_feedback: bool,
+    is_thorough: bool,
 ) -> Rounded | None:
     """Returns weights that beat the `plain` rounding of `weights` on held-out rows, if it can.
 
@@ -83,7 +84,7 @@ def fit_weights(
             change = moments.solve(product(fitted, (errors[0] - offset) * np.sqrt(trust), True))
             target = weights + change * _confirmed(product(held, change), held_errors)
         codes, scales = rounding.with_feedback(
-            target, is_zero, moments, step.weight_bits, step.per_channel
+            target, is_zero, moments, step.weight_bits, step.per_channel, is_thorough
         )
     else:
         power = np.mean(fitted**2, 1)

@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from quantize.simulation.quantizers import weight_codes
+
 BLOCK = 64
 SEARCH_WORK = 2**31  # Multiplications that trying several scales in full may take.
 SEARCH_VALUES = 2**21
+LUCKY_VALUES = 2**19
 
 
 def product(a: Any, b: Any, transpose_a: bool = False) -> np.ndarray:
@@ -42,18 +45,15 @@ class Moments:
         return solution[:, np.argsort(self.order)]
 
 
-def code_limits(bits: int) -> tuple[int, int]:
-    top = 2 ** (bits - 1) - 1
-    return -top - (bits <= 4), top
-
-
-def _candidates(weights: np.ndarray, bits: int, per_channel: bool, count: int) -> np.ndarray:
-    """Returns [groups, candidates, outputs] scales, from one that clips nothing downwards."""
+def _candidates(
+    weights: np.ndarray, bits: int, per_channel: bool, count: int, most: float = 1
+) -> np.ndarray:
+    """Returns [groups, candidates, outputs] scales, from `most` times one that clips nothing."""
     peaks = np.abs(weights).max(1, keepdims=True)
     peaks = peaks if per_channel else np.full_like(peaks, peaks.max())
     least = min(bits / 9, 0.85) * (1 if per_channel else 0.5)
-    shares = np.geomspace(1, least, count, dtype=np.float32)[:, None]
-    return np.maximum(peaks, 1e-20) * shares / code_limits(bits)[1]
+    shares = np.geomspace(most, least, count, dtype=np.float32)[:, None]
+    return np.maximum(peaks, 1e-20) * shares / weight_codes(bits)[1]
 
 
 def _best(losses: np.ndarray, per_channel: bool) -> np.ndarray:
@@ -69,7 +69,7 @@ def nearest(
     scales = _candidates(weights, bits, per_channel, 8)
 
     def codes(scale: np.ndarray) -> np.ndarray:
-        return np.rint(weights / scale).clip(*code_limits(bits))
+        return np.rint(weights / scale).clip(*weight_codes(bits))
 
     each = np.split(scales, scales.shape[1], 1)
     losses = [product(power[:, None], (codes(scale) * scale - weights) ** 2) for scale in each]
@@ -78,25 +78,43 @@ def nearest(
 
 
 def with_feedback(
-    weights: np.ndarray, is_zero: np.ndarray, moments: Moments, bits: int, per_channel: bool
+    weights: np.ndarray,
+    is_zero: np.ndarray,
+    moments: Moments,
+    bits: int,
+    per_channel: bool,
+    is_thorough: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns codes and [groups, 1, outputs] scales. Pruned weights, in `is_zero`, stay zero."""
+    """Returns codes and [groups, 1, outputs] scales. Pruned weights, in `is_zero`, stay zero.
+
+    A thorough search pays where a channel has few, narrow weights: some scale suits them by luck.
+    """
     groups, inputs, _ = weights.shape
+    is_thorough = is_thorough and bits < 8 and per_channel
     count = min(SEARCH_WORK // (weights.size * inputs), SEARCH_VALUES // weights.size)
     count = min(count, 24 if bits < 8 else 4)
-    if count >= 4 or (bits == 8 and per_channel):
+    if is_thorough and (many := min(LUCKY_VALUES // weights.size, 256)) > 2 * count >= 48:
+        scales = _candidates(weights, bits, per_channel, many, 1.5)
+    elif count >= 4 or (bits == 8 and per_channel):
         scales = _candidates(weights, bits, per_channel, count if count >= 4 else 1)
     else:
         scales = nearest(weights, moments.power, bits, per_channel)[1]
     targets = weights[:, moments.order, None] / scales[:, None]
     is_free = np.broadcast_to(~is_zero[:, moments.order, None], targets.shape)
-    codes, losses = _round_in_turn(
+    codes, errors = _round_in_turn(
         targets.reshape(groups, inputs, -1),
         is_free.reshape(groups, inputs, -1) if is_zero.any() else None,
         moments.factor,
         bits,
     )
-    best = _best(losses.reshape(scales.shape) * scales.astype(np.float64) ** 2, per_channel)
+    losses = np.sum(errors**2, 1).reshape(scales.shape) * scales.astype(np.float64) ** 2
+    if is_thorough:  # Once the codes are known, the best scale for them is a regression.
+        results = product(moments.factor, codes, transpose_a=True)
+        shared = np.sum(results * errors, 1).reshape(scales.shape)
+        gains = (shared / (np.sum(results**2, 1).reshape(scales.shape) + 1e-30)).clip(-0.5, 0.5)
+        losses -= gains * shared * scales.astype(np.float64) ** 2
+        scales = scales * (1 + gains)
+    best = _best(losses, per_channel)
     codes = np.take_along_axis(codes.reshape(targets.shape), best[:, None], 2)[:, :, 0]
     return codes[:, np.argsort(moments.order)], np.take_along_axis(scales, best, 1)
 
@@ -104,8 +122,8 @@ def with_feedback(
 def _round_in_turn(
     targets: np.ndarray, is_free: np.ndarray | None, factor: np.ndarray, bits: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the codes, and the squared error that they cause in each output."""
-    low, high = code_limits(bits)
+    """Returns the codes, and errors whose squares add up to what those cost each output."""
+    low, high = weight_codes(bits)
     pivots = np.diagonal(factor, axis1=1, axis2=2)
     feedback = np.ascontiguousarray((factor / pivots[:, None]).transpose(0, 2, 1))
     wanted, codes, errors = targets.copy(), np.empty_like(targets), np.empty_like(targets)
@@ -119,4 +137,4 @@ def _round_in_turn(
             code = np.minimum(np.maximum(np.rint(row), low), high)
             codes[:, i] = code if is_free is None else code * is_free[:, i]
             errors[:, i] = targets[:, i] - codes[:, i]
-    return codes, product(pivots[:, None] ** 2, (wanted - codes) ** 2)
+    return codes, pivots[:, :, None] * (wanted - codes)

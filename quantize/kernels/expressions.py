@@ -77,6 +77,13 @@ ELEMENTWISE: dict[str, Callable[..., tf.Tensor]] = {
     "Tan": tf.tan,
     "Tanh": tf.tanh,
 }
+
+
+def sum_inputs(weights: Any) -> tf.Tensor:
+    """Returns the sum for each output channel."""
+    return tf.reduce_sum(weights, list(range(len(weights.shape) - 1)))
+
+
 _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {
     **ELEMENTWISE,
     "broadcast": tf.broadcast_to,
@@ -91,7 +98,7 @@ _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {
     "scatter": tf.scatter_nd,
     "shape": tf.shape,
     "stack": lambda *scalars: tf.stack(scalars),
-    "sum_inputs": lambda weights: tf.reduce_sum(weights, list(range(weights.shape.rank - 1))),
+    "sum_inputs": sum_inputs,
     "take": lambda x, indices, axis: tf.gather(x, indices, axis=axis),
     "transpose": tf.transpose,
 }

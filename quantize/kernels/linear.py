@@ -158,7 +158,7 @@ row(
     _fully_connected,
     (4, 7),
     options="FullyConnected",
-    weights=Weights((1, 0), {"litert": BOTH, "tflite-micro": ONLY_8}, ("tflite-micro",)),
+    weights=Weights((1, 0), {"litert": BOTH, "tflite-micro": ONLY_8}, ("tflite-micro",), True),
     fuses=True,
     version=_fully_connected_version,
     **RESCALE,

@@ -48,6 +48,8 @@ class Step:
     per_channel: bool = True
     # The share of each channel's largest weight that its grid reaches; None for all of it.
     weight_reach: Expr | None = None
+    # The mean of what each weight multiplies. With it, the bias makes up for their rounding.
+    input_mean: Expr | None = None
 
     @property
     def layer(self) -> str:
@@ -60,7 +62,7 @@ class Step:
 
     @property
     def expressions(self) -> list[Expr]:
-        operands = (*self.inputs, self.weight_reach)
+        operands = (*self.inputs, self.weight_reach, self.input_mean)
         return [operand for operand in operands if isinstance(operand, Expr)]
 
     def replace(self, **changes: Any) -> Step:

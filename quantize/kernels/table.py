@@ -40,6 +40,15 @@ class Weights:
     # For each target, the activation widths at which it reads packed 4-bit weights correctly.
     packed: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     packs_per_tensor: tuple[str, ...] = ()  # Targets that read packed weights with one scale only.
+    delegates_packed: bool = False  # Whether XNNPACK takes the op with packed weights.
+
+    def is_packed(self, step: Step, target: str) -> bool:
+        return step.weight_bits <= 4 and step.bits in self.packed.get(target, ())
+
+    def rounds_twice(self, step: Step, target: str) -> bool:
+        """Says whether a built-in kernel rescales the sums, by so little that its way shows."""
+        is_delegated = self.delegates_packed and target == "litert"
+        return step.bits == 8 and self.is_packed(step, target) and not is_delegated
 
     @property
     def channel_axis(self) -> int:

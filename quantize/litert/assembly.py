@@ -116,8 +116,7 @@ class _Assembler:
             codes = np.rint(values / scale.astype(np.float64)).astype(dtype)
             return FileTensor(f"{layer}/bias", codes.shape, dtype, scale, data=codes)
         codes = _transposed(np.rint(values / scale).astype(np.int8), weights.permutation)
-        target = self.simulator.plan.settings.target
-        is_packed = step.weight_bits <= 4 and step.bits in weights.packed.get(target, ())
+        is_packed = weights.is_packed(step, self.simulator.plan.settings.target)
         axis = weights.channel_axis if step.per_channel else 0
         dtype = "int4" if is_packed else "int8"
         return FileTensor(f"{layer}/weights", codes.shape, dtype, scale, 0, axis, codes)

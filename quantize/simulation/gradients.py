@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -19,8 +19,8 @@ from quantize.simulation.quantizers import Grid, Grids, Quantized
 # A range is two numbers, so this many of a batch's values tell well enough where to move them.
 RANGE_SAMPLE_VALUES = 2**14
 USUAL_BATCH = 32
-# How hard a weight on the edge of its level is pulled back, as a share of its gradient.
-DAMPING = 0.5
+# How hard narrow weights are pulled towards their levels.
+DAMPING = 4.0
 
 
 def _replacing(**gradients: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
@@ -104,13 +104,7 @@ def round_only(x: tf.Tensor, grid: Grid) -> tf.Tensor:
 
 
 def learned_weights(weights: tf.Tensor, rounded: Quantized, bits: int) -> Quantized:
-    """Gives rounded weights the gradient of their scale (LSQ), and damps them.
-
-    A weight whose best value lies between two levels is pushed back across the boundary from
-    either side, and flips at every step. A pull towards the present level holds it on one side.
-    The pull is a share of the weight's own gradient, so it suits any loss and any optimizer, and
-    it acts near the boundary alone, so it does not keep a weight from crossing a level.
-    """
+    """Gives rounded weights the gradient of their scale (LSQ)."""
     lowest, highest = quantizers.weight_codes(bits)
 
     def gradients(op: tf.Operation, gradient: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
@@ -120,13 +114,38 @@ def learned_weights(weights: tf.Tensor, rounded: Quantized, bits: int) -> Quanti
         inside = _between(gradient, position, lowest - 0.5, 6 / (highest - lowest + 1))
         axes = list(range(weights.shape.rank - scale.shape.rank))
         to_scale = tf.reduce_sum(gradient * values - inside * weights, axes) / scale
-        if bits < 8:
-            offset = position - tf.round(position)
-            inside += tf.abs(inside) * offset * tf.square(tf.square(offset)) * (DAMPING * 2**5)
         return [None, inside, to_scale]
 
     with _replacing(IdentityN=gradients):
         return rounded._replace(values=tf.identity_n([rounded.values, weights, rounded.scale])[0])
+
+
+def damped(weights: Sequence[tf.Tensor], rounded: Sequence[Quantized]) -> list[Quantized]:
+    """Pulls the weights of all layers towards their present levels.
+
+    A weight whose best value lies between two levels is pushed back across the boundary from
+    either side, and flips at every step. The gradient is taken at the level, so it lacks the loss's
+    curvature, which says what a flip would cost. The pull supplies that, from the gradient's
+    square. Taken relative to the whole model's gradient, it suits a loss of any size.
+    """
+    count = len(weights)
+
+    def gradients(op: tf.Operation, *given: tf.Tensor) -> list[tf.Tensor | None]:
+        values, floats, scales = (op.inputs[i : i + count] for i in range(0, 3 * count, count))
+        to_values = list(map(tf.convert_to_tensor, given[:count]))
+        effects = [tf.square(gradient * scale) for gradient, scale in zip(to_values, scales)]
+        total = tf.sqrt(tf.add_n(list(map(tf.reduce_sum, effects))))
+        strength = tf.math.divide_no_nan(DAMPING, total)
+        pulls = []
+        for effect, level, weight, scale in zip(effects, values, floats, scales):
+            offset = (weight - level) / scale
+            # A weight past the grid's end has no boundary near it.
+            pulls.append(_between(effect * offset, offset, -0.6, 5.0) * (strength / scale))
+        return [*to_values, *pulls, *[None] * count]
+
+    with _replacing(IdentityN=gradients):
+        parts = tf.identity_n([*(q.values for q in rounded), *weights, *(q.scale for q in rounded)])
+    return [q._replace(values=values) for q, values in zip(rounded, parts)]
 
 
 def pointwise_convolutions() -> contextlib.AbstractContextManager[None]:

@@ -105,6 +105,15 @@ def break_ties(x: tf.Tensor, grid: Grid) -> tf.Tensor:
     return x + tf.stop_gradient(tf.sign(x + grid.zero_point * grid.scale) * (grid.scale / 512))
 
 
+def second_rounding(sum_scale: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """Returns how far the built-in kernels move a sum before they round it to a grid.
+
+    They round after their multiplier, which makes ties, and again after their shift.
+    """
+    exponent = tf.floor(tf.math.log(sum_scale / grid.scale) / np.log(2))
+    return tf.stop_gradient(tf.where(exponent < -1, 2**exponent * grid.scale, 0.0))
+
+
 def quantize_constant(x: tf.Tensor, bits: int, reach: Any, least_scale: Any) -> Quantized:
     """Rounds an operand of ADD, MUL and the like to a grid of its own, up to `reach` from zero."""
     x = tf.clip_by_value(x, -reach, reach)

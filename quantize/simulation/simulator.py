@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from quantize.kernels import KERNELS, RangeRule
-from quantize.kernels.expressions import Evaluator, Expr
+from quantize.kernels.expressions import Evaluator, Expr, sum_inputs
 from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import compute
 from quantize.planning.plan import Plan
@@ -96,11 +96,19 @@ class Simulator(FloatSimulator):
                 results = compute(step, operands, activate=not self._clamp_activates(step))
         else:
             results = compute(step, operands, activate=not self._clamp_activates(step))
+        if kernel.weights and kernel.weights.rounds_twice(step, self.plan.settings.target):
+            results = [self._pushed(step, *results)]
         if kernel.keeps_range and not kernel.rounds:
             return results
         if kernel.ties_outwards:
             results = [quantizers.break_ties(results[0], self.grid(step.outputs[0]))]
         return [self._rounded(step, y, result) for y, result in zip(step.outputs, results)]
+
+    def _pushed(self, step: Step, y: tf.Tensor) -> tf.Tensor:
+        """In a second rounding, LiteRT's ties go up, and tflite-micro's away from zero."""
+        push = quantizers.second_rounding(self.constants(step)[2].scale, self.grid(step.outputs[0]))
+        is_up = self.plan.settings.target == "litert" or step.activation in ("RELU", "RELU6")
+        return y + (push if is_up else tf.stop_gradient(tf.sign(y)) * push)
 
     def _rounded(self, step: Step, tensor: Tensor, value: tf.Tensor) -> tf.Tensor:
         kernel = KERNELS[step.kernel]
@@ -142,6 +150,9 @@ class Simulator(FloatSimulator):
 
     def _linear(self, step: Step) -> dict[int, Quantized]:
         weights, bias = self.weights(step), self._static(step, 2)
+        if step.input_mean:
+            errors = (self._static(step, 1) - weights.values) * self.evaluate(step.input_mean)
+            bias += sum_inputs(errors)
         scale = tf.stop_gradient(self.grid(step.tensors[0]).scale * weights.scale)
         return {1: weights, 2: quantizers.quantize_bias(bias, scale)}
 
@@ -153,20 +164,29 @@ class Simulator(FloatSimulator):
     def weights(self, step: Step) -> Quantized:
         """Returns a step's weights. Steps that share them get one grid, which suits them all."""
         key = _weight_key(step)
-        if key not in self._weights:
-            floors = map(self._least_weight_scale, self._sharers[key].values())
-            weights = self._static(step, 1)
-            rounded = quantizers.quantize_weights(
-                weights,
-                step.weight_bits,
-                step.per_channel,
-                self.evaluate(step.weight_reach) if step.weight_reach else None,
-                tf.stop_gradient(functools.reduce(tf.maximum, floors)),
-            )
-            if self.learns and (step.weight_reach or step.weight_bits < 8):
-                rounded = gradients.learned_weights(weights, rounded, step.weight_bits)
-            self._weights[key] = rounded
+        if key not in self._weights and self.learns and step.weight_bits < 8:
+            firsts = (next(iter(steps.values())) for steps in self._sharers.values())
+            narrow = [first for first in firsts if first.weight_bits < 8]
+            floats = [self._static(first, 1) for first in narrow]
+            rounded = gradients.damped(floats, list(map(self._rounded_weights, narrow)))
+            self._weights.update(zip(map(_weight_key, narrow), rounded))
+        elif key not in self._weights:
+            self._weights[key] = self._rounded_weights(step)
         return self._weights[key]
+
+    def _rounded_weights(self, step: Step) -> Quantized:
+        floors = map(self._least_weight_scale, self._sharers[_weight_key(step)].values())
+        weights = self._static(step, 1)
+        rounded = quantizers.quantize_weights(
+            weights,
+            step.weight_bits,
+            step.per_channel,
+            self.evaluate(step.weight_reach) if step.weight_reach else None,
+            tf.stop_gradient(functools.reduce(tf.maximum, floors)),
+        )
+        if self.learns and (step.weight_reach or step.weight_bits < 8):
+            return gradients.learned_weights(weights, rounded, step.weight_bits)
+        return rounded
 
     def _least_weight_scale(self, step: Step) -> tf.Tensor:
         """A channel's scale must leave room for its bias, and a rescale that is not zero."""

@@ -8,6 +8,7 @@ from quantize.calibration import clipping, logits, regression, rounding
 from quantize.calibration.patches import as_matrices, from_matrices, patches
 from quantize.calibration.summaries import TENSOR_VALUES, Summariser
 from quantize.kernels.steps import Step, Tensor
+from quantize.simulation import quantizers
 from tests.oracles import normal
 
 
@@ -55,7 +56,7 @@ class RoundingTest(tf.test.TestCase, parameterized.TestCase):
         weights, unseen = normal(1, 80, 6), correlated(500, 80, 5)
         moments = rounding.Moments(correlated(1000, 80, 1), 0.01)
         codes, scales = rounding.with_feedback(weights, weights == 0, moments, bits, per_channel)
-        low, high = rounding.code_limits(bits)
+        low, high = quantizers.weight_codes(bits)
         self.assertAllInSet(codes, np.arange(low, high + 1))
         self.assertLen(np.unique(scales), 6 if per_channel else 1)
         plain = np.prod(

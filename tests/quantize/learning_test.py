@@ -112,7 +112,7 @@ class RecoveryTest(tf.test.TestCase, parameterized.TestCase):
             @tf.function(autograph=False)
             def rounded(w):
                 plain = quantizers.quantize_weights(w, 4, True, None, tf.zeros(1))
-                return gradients.learned_weights(w, plain, 4).values
+                return gradients.damped([w], [gradients.learned_weights(w, plain, 4)])[0].values
 
             @tf.function(autograph=False)
             def descend(w, noise):
