@@ -5,6 +5,9 @@
 All three start from the same weights, and get the same batches, optimizer and schedule. Our
 accuracy is that of the exported file. tfmot's is that of its simulation, which leaves biases in
 float. It needs `tensorflow-model-optimization` and `tf_keras`.
+
+The gaps are near the noise of 10,000 test images, so the training images that no model was given
+are scored as well.
 """
 
 from __future__ import annotations
@@ -26,6 +29,9 @@ from benchmarks import datasets
 
 BATCH_SIZE = 64
 CALIBRATION_SAMPLES = 512
+TEST_IMAGES = 10_000
+# Top-1 on the test set and on all unseen images, and minus 100 times the loss on those.
+Scores = list[float]
 
 _SEEDS = flags.DEFINE_integer("seeds", 3, "How many float models to train.")
 _WEIGHT_BITS = flags.DEFINE_integer("weight_bits", 4, "The width of every layer's weights.")
@@ -73,15 +79,17 @@ def fine_tune(keras: ModuleType, model: Any, data: datasets.Labelled, seed: int)
     return train(keras, model, data, _STEPS.value, _LEARNING_RATE.value, seed + 1000)
 
 
-def top_1(scores: np.ndarray, labels: np.ndarray) -> float:
-    return 100 * float(np.mean(scores.argmax(1) == labels))
+def score(logits: np.ndarray, labels: np.ndarray) -> Scores:
+    is_right = 100.0 * (logits.argmax(1) == labels)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels.astype(np.int32), logits)
+    return [is_right[:TEST_IMAGES].mean(), is_right.mean(), -100 * float(np.mean(losses))]
 
 
-def keras_top_1(model: Any, test: datasets.Labelled) -> float:
-    return top_1(model.predict(test[0], batch_size=250, verbose=0), test[1])
+def keras_score(model: Any, test: datasets.Labelled) -> Scores:
+    return score(model.predict(test[0], batch_size=250, verbose=0), test[1])
 
 
-def with_tfmot(path: str, data: datasets.Labelled, test: datasets.Labelled, seed: int) -> float:
+def with_tfmot(path: str, data: datasets.Labelled, test: datasets.Labelled, seed: int) -> Scores:
     import tensorflow_model_optimization as tfmot
 
     api = tfmot.quantization.keras
@@ -89,43 +97,45 @@ def with_tfmot(path: str, data: datasets.Labelled, test: datasets.Labelled, seed
         num_bits_weight=_WEIGHT_BITS.value, num_bits_activation=8
     )
     annotated = api.quantize_annotate_model(tf_keras.models.load_model(path, compile=False))
-    return keras_top_1(fine_tune(tf_keras, api.quantize_apply(annotated, scheme), data, seed), test)
+    return keras_score(fine_tune(tf_keras, api.quantize_apply(annotated, scheme), data, seed), test)
 
 
 def with_quantize(
     model: Any, data: datasets.Labelled, test: datasets.Labelled, seed: int
-) -> dict[str, float]:
+) -> dict[str, Scores]:
     import keras
 
     import quantize
     from tests.oracles import File
 
-    def file_top_1() -> float:
-        return top_1(File.export(qmodel)(test[0])[0], test[1])
+    def file_score() -> Scores:
+        return score(File.export(qmodel)(test[0])[0], test[1])
 
     # As a rule, the width holds for the depthwise layers too, as it does in tfmot.
     rules = [quantize.Rule("", weight_bits=_WEIGHT_BITS.value)]
     qmodel = quantize.prepare(model, data[0][:CALIBRATION_SAMPLES], rules=rules)
-    before = file_top_1()
+    before = file_score()
     fine_tune(keras, qmodel, data, seed)
-    return {"quantize": file_top_1(), "quantize, before fine-tuning": before}
+    return {"quantize": file_score(), "quantize, before fine-tuning": before}
 
 
-def _print_table(results: list[dict[str, float]]) -> None:
+def _print_table(results: list[dict[str, Scores]]) -> None:
     print(
         f"W{_WEIGHT_BITS.value}A8, {_STEPS.value} steps; mean and standard deviation over seeds\n"
     )
-    print("| | Top-1 (%) | Gap to float | Gap for each seed |\n|---|---|---|---|")
+    print("| | Top-1 (%) | Gap, test set | Gap, all unseen | Gap in loss (0.01) |")
+    print("|---|--:|--:|--:|--:|")
     for name in results[0]:
         scores = np.array([result[name] for result in results])
         gaps = np.array([result["float"] for result in results]) - scores
-        cells = [f"{x.mean():.2f} ± {x.std(ddof=len(x) > 1):.2f}" for x in (scores, gaps)]
-        print(f"| {name} | {' | '.join(cells)} | {', '.join(f'{gap:.2f}' for gap in gaps)} |")
+        cells = [f"{x.mean():.2f} ± {x.std(ddof=len(x) > 1):.2f}" for x in (scores[:, 0], *gaps.T)]
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 def main(_: list[str]) -> None:
     (images, labels), test = datasets.fashion_mnist(_DATA.value)
     data = images[: _SAMPLES.value], labels[: _SAMPLES.value]
+    test = tuple(np.concatenate([a, b[_SAMPLES.value :]]) for a, b in zip(test, (images, labels)))
     if paths := _TFMOT_ON.value:
         print(json.dumps([with_tfmot(path, data, test, seed) for seed, path in enumerate(paths)]))
         return
@@ -137,12 +147,12 @@ def main(_: list[str]) -> None:
             model = train(tf_keras, make_network(), data, _TRAINING_STEPS.value, 1e-2, seed)
             model.save(path, include_optimizer=False)
             ours = with_quantize(model, data, test, seed)
-            reference = keras_top_1(fine_tune(tf_keras, model, data, seed), test)
+            reference = keras_score(fine_tune(tf_keras, model, data, seed), test)
             results.append({"float": reference, **ours})
         command = [_TFMOT_PYTHON.value, "-m", "benchmarks.finetuning", *sys.argv[1:]]
         answer = subprocess.check_output([*command, f"--tfmot_on={','.join(paths)}"], text=True)
-    for result, score in zip(results, json.loads(answer.splitlines()[-1])):
-        result["tfmot"] = score
+    for result, scores in zip(results, json.loads(answer.splitlines()[-1])):
+        result["tfmot"] = scores
     _print_table(results)
 
 
