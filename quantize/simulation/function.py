@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.framework import ops
 
 from graph_transforms.graph import Graph, reachable
 from quantize.input_to_ops import InputToOps
 from quantize.planning.plan import Plan
 from quantize.program import Program
-from quantize.simulation import early, observing, pieces
+from quantize.simulation import early, gradients, observing, pieces
 from quantize.simulation.importing import bypass_shape_chains, import_view, trace
 from quantize.simulation.quantizers import Grids
 from quantize.simulation.rewiring import apply_plan, take_detour
@@ -23,7 +22,6 @@ from quantize.simulation.simulator import Simulator
 
 # Among the values, beside the weights and the states.
 BOUNDS, STEPS = "#bounds", "#steps"
-_STEP_FUNCTIONS = frozenset({"Round", "Rint", "Floor", "Ceil"})  # Their gradient is None.
 
 Values = Mapping[str, tf.Tensor]
 
@@ -173,19 +171,11 @@ def _with_gradients_for(outputs: list[tf.Tensor], sources: Sequence[tf.Tensor]) 
     pending = [outputs[i].op for i in reals]
     seen = set(pending)
     for op in pending:
-        if op.type not in _STEP_FUNCTIONS and _has_gradient(op):
-            new = dict.fromkeys(x.op for x in op.inputs if x.dtype.is_floating and x.op not in seen)
-            seen.update(new)
-            pending += new
+        new = dict.fromkeys(x.op for x in gradients.reached_inputs(op) if x.op not in seen)
+        seen.update(new)
+        pending += new
     missed = [x for x in sources if x.dtype.is_floating and x.op not in seen]
     if not missed or not reals:
         return outputs
     tied = dict(zip(reals, tf.identity_n([*(outputs[i] for i in reals), *missed])))
     return [tied.get(i, y) for i, y in enumerate(outputs)]
-
-
-def _has_gradient(op: tf.Operation) -> bool:
-    try:
-        return ops.get_gradient_function(op) is not None
-    except LookupError:
-        return False

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import ops
 
 from quantize.simulation import quantizers
-from quantize.simulation.quantizers import Grid, Grids, Quantized
+from quantize.simulation.quantizers import Grids, Quantized
 
 # A range is two numbers, so this many of a batch's values tell well enough where to move them.
 RANGE_SAMPLE_VALUES = 2**14
@@ -49,8 +50,8 @@ class LearnedRanges:
         self._grids = grids
         low, high, scale, _, bits = grids.all
         # What rounds to an end is not clipped. One op for all ranges costs less than one for each.
-        columns = [tf.math.log(scale), low - scale / 2, 6 / (high - low + scale), 6 / (high - low)]
-        self._numbers = list(zip(*(tf.unstack(column, len(bits)) for column in columns)))
+        columns = [1 / (high - low), low - scale / 2, 6 / (high - low + scale), 6 / (high - low)]
+        self._numbers = list(zip(*(tf.unstack(tf.stop_gradient(c), len(bits)) for c in columns)))
 
     def quantize(self, x: tf.Tensor, number: int, is_rectified: bool, rows: int) -> tf.Tensor:
         """The range learns from the first `rows` of `x`, or from all if that is 0.
@@ -58,24 +59,26 @@ class LearnedRanges:
         `is_rectified` says that the clipping stands for a ReLU.
         """
         grid = self._grids[number]
-        log_scale, edge, stretch, rectified_stretch = self._numbers[number]
+        if grid.bits == 16 and not (is_rectified or rows):  # Only what is clipped matters.
+            return quantizers.quantize(x, grid)
+        per_span, edge, stretch, rectified_stretch = self._numbers[number]
         window = (None, rectified_stretch) if is_rectified else (edge, stretch)
 
-        def gradients(op: tf.Operation, gradient: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
-            y, x, low, high, _log_scale = op.inputs
+        def gradients(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor]:
+            x, low, high = op.inputs
             gradient = tf.convert_to_tensor(gradient)
-            part, x_part, y_part = _sample(gradient, x, y, rows)
+            part, x_part, y_part = _sample(gradient, x, op.outputs[0], rows)
             inside, to_low, to_high = tf.raw_ops.FakeQuantWithMinMaxVarsGradient(
                 gradients=part, inputs=x_part, min=low, max=high, num_bits=grid.bits
             )
-            to_log_scale = tf.reduce_sum(tf.raw_ops.MulNoNan(x=y_part - x_part, y=inside))
+            to_span = tf.reduce_sum(tf.raw_ops.MulNoNan(x=y_part - x_part, y=inside)) * per_span
             # Once the sample has been read, the passes over everything can work in place.
-            with tf.control_dependencies([to_log_scale]):
-                return [None, _between(gradient, x, *window), to_low, to_high, to_log_scale]
+            with tf.control_dependencies([to_span]):
+                to_x = _between(gradient, x, *window)
+            return [to_x, to_low - to_span, to_high + to_span]
 
-        y = quantizers.quantize(x, grid)
-        with _replacing(IdentityN=gradients):
-            return tf.identity_n([y, x, grid.low, grid.high, log_scale])[0]
+        with _replacing(FakeQuantWithMinMaxVars=gradients):
+            return quantizers.quantize(x, grid)
 
 
 def sample_rows(x: tf.Tensor) -> int:
@@ -97,27 +100,51 @@ def _sample(gradient: tf.Tensor, x: tf.Tensor, y: tf.Tensor, rows: int) -> list[
     return [part * tf.realdiv(*sizes), x, y]
 
 
-def round_only(x: tf.Tensor, grid: Grid) -> tf.Tensor:
-    """Rounds values that cannot leave their range, so that there is nothing to mask or to learn."""
-    with _replacing(FakeQuantWithMinMaxVars=lambda op, gradient: [gradient, None, None]):
-        return quantizers.quantize(x, grid)
+def _to_first_input(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | None]:
+    return [gradient, *[None] * (len(op.inputs) - 1)]
 
 
-def learned_weights(weights: tf.Tensor, rounded: Quantized, bits: int) -> Quantized:
-    """Gives rounded weights the gradient of their scale (LSQ)."""
+_PASSING = dict.fromkeys(
+    ["RealDiv", "Minimum", "Maximum", "Round", "Mul", "FakeQuantWithMinMaxVars"], _to_first_input
+)
+
+
+def passing(x: tf.Tensor, rounded: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """A `quantizers.Rounding` that adds no op to either pass."""
+    with _replacing(**_PASSING):
+        return rounded(x)
+
+
+def reached_inputs(op: tf.Operation) -> list[tf.Tensor]:
+    """Returns the inputs to which an op passes a gradient."""
+    try:
+        gradient = ops.get_gradient_function(op)
+    except LookupError:
+        return []
+    if gradient is _to_first_input:
+        return [op.inputs[0]]
+    is_blocked = gradient is None or op.type in ("Round", "Rint", "Floor", "Ceil")
+    return [] if is_blocked else [x for x in op.inputs if x.dtype.is_floating]
+
+
+def learning_scale(bits: int) -> quantizers.Rounding:
+    """Returns a rounding for weights that gives their scale a gradient (LSQ), and none to those
+    that it clips. Its last op must be the product of codes and scale."""
     lowest, highest = quantizers.weight_codes(bits)
 
-    def gradients(op: tf.Operation, gradient: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
-        values, weights, scale = op.inputs
-        gradient = tf.convert_to_tensor(gradient)
-        position = weights / scale
-        inside = _between(gradient, position, lowest - 0.5, 6 / (highest - lowest + 1))
-        axes = list(range(weights.shape.rank - scale.shape.rank))
-        to_scale = tf.reduce_sum(gradient * values - inside * weights, axes) / scale
-        return [None, inside, to_scale]
+    def rounding(weights: tf.Tensor, rounded: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        def gradients(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor]:
+            codes, scale = op.inputs
+            gradient = tf.convert_to_tensor(gradient)
+            position = weights / scale
+            inside = _between(gradient, position, lowest - 0.5, 6 / (highest - lowest + 1))
+            axes = list(range(weights.shape.rank - scale.shape.rank))
+            return [inside, tf.reduce_sum(gradient * codes - inside * position, axes)]
 
-    with _replacing(IdentityN=gradients):
-        return rounded._replace(values=tf.identity_n([rounded.values, weights, rounded.scale])[0])
+        with _replacing(**{**_PASSING, "Mul": gradients}):
+            return rounded(weights)
+
+    return rounding
 
 
 def damped(weights: Sequence[tf.Tensor], rounded: Sequence[Quantized]) -> list[Quantized]:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from graph_transforms import collector
 from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.graph import Graph, GraphDef, Value
 from graph_transforms.shapes import infer
@@ -28,7 +29,7 @@ def trace(function: Callable[..., Any], *specs: Any) -> Any:
         tf.TensorSpec(spec.shape, spec.dtype, f"quantize_argument_{i}")
         for i, spec in enumerate(tf.nest.flatten(specs))
     ]
-    with tf.init_scope():
+    with tf.init_scope(), collector.paused():
         # With no state there is nothing to order, and ordering would wait on a TF1 loop's Merge.
         unordered = {"_disable_acd": True}
         traceable = tf.function(function, autograph=False, experimental_attributes=unordered)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,9 @@ from quantize.planning.ranges import Range
 MIN_SPAN = 1e-9  # Keeps every scale, and every product of two, a normal float32.
 # The largest bias that leaves the accumulator room, by activation width. Ethos-U holds 40 bits.
 MAX_BIAS = {8: 2.0**30, 16: 2.0**38}
+CACHED_VALUES = 2**17
+# Applies a function that rounds, and gives the result a gradient.
+Rounding = Callable[[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]], tf.Tensor]
 
 
 class Grid(NamedTuple):
@@ -37,6 +40,11 @@ class Quantized(NamedTuple):
 def straight_through(x: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
     """Returns `result`, with the gradient going to `x` as it is."""
     return x + tf.stop_gradient(result - x)
+
+
+def with_identity_gradient(x: tf.Tensor, rounded: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Returns `rounded(x)`. In a graph, the gradient goes to `x` as it is, even once saved."""
+    return rounded(x) if tf.executing_eagerly() else straight_through(x, rounded(x))
 
 
 def make_grid(low: tf.Tensor, high: tf.Tensor, bits: Any) -> Grid:
@@ -114,13 +122,15 @@ def second_rounding(sum_scale: tf.Tensor, grid: Grid) -> tf.Tensor:
     return tf.stop_gradient(tf.where(exponent < -1, 2**exponent * grid.scale, 0.0))
 
 
-def quantize_constant(x: tf.Tensor, bits: int, reach: Any, least_scale: Any) -> Quantized:
-    """Rounds an operand of ADD, MUL and the like to a grid of its own, up to `reach` from zero."""
-    x = tf.clip_by_value(x, -reach, reach)
-    low, high = tf.stop_gradient(tf.reduce_min(x)), tf.stop_gradient(tf.reduce_max(x))
-    grid = make_grid(low, tf.maximum(high, tf.minimum(low, 0.0) + least_scale * 2**bits), bits)
-    grid = frozen(grid)
-    return Quantized(straight_through(x, quantize(x, grid)), grid.scale, grid.zero_point)
+def quantize_constant(
+    x: tf.Tensor, bits: int, least_scale: Any, rounding: Rounding = with_identity_gradient
+) -> Quantized:
+    """Rounds an operand of ADD, MUL and the like to a grid of its own."""
+    fixed = tf.stop_gradient(x)
+    low, high = tf.reduce_min(fixed), tf.reduce_max(fixed)
+    high = tf.maximum(high, tf.minimum(low, 0.0) + tf.stop_gradient(least_scale) * 2**bits)
+    grid = make_grid(low, high, bits)
+    return Quantized(rounding(x, lambda x: quantize(x, grid)), grid.scale, grid.zero_point)
 
 
 def weight_codes(bits: int) -> tuple[float, float]:
@@ -129,27 +139,42 @@ def weight_codes(bits: int) -> tuple[float, float]:
     return -top - (bits <= 4), top
 
 
+def _largest(weights: tf.Tensor, per_channel: bool) -> tf.Tensor:
+    sizes = tf.abs(tf.stop_gradient(weights))
+    if per_channel and sizes.shape.num_elements() > CACHED_VALUES:
+        # A reduction walks down each column, which is several times slower than this.
+        sizes = tf.reshape(sizes, [-1, sizes.shape[-1]])
+        while sizes.shape.num_elements() > CACHED_VALUES and sizes.shape[0] % 2 == 0:
+            sizes = tf.maximum(*tf.split(sizes, 2))
+    return tf.reduce_max(sizes, list(range(sizes.shape.rank - 1)) if per_channel else None)
+
+
 def quantize_weights(
     weights: tf.Tensor,
     bits: int,
     per_channel: bool,
     reach: tf.Tensor | None,
     least_scale: tf.Tensor,
+    rounding: Rounding = with_identity_gradient,
 ) -> Quantized:
     """Rounds weights, whose last axis counts output channels, to a symmetric grid."""
-    lowest, top = weight_codes(bits)
-    axes = list(range(weights.shape.rank - 1)) if per_channel else None
-    largest = tf.stop_gradient(tf.reduce_max(tf.abs(weights), axes))
+    largest, (lowest, top) = _largest(weights, per_channel), weight_codes(bits)
     least_scale = least_scale if per_channel else tf.reduce_max(least_scale)
     scale = tf.maximum((largest if reach is None else largest * reach) / top, least_scale)
-    if reach is None:
-        return Quantized(straight_through(weights, tf.round(weights / scale) * scale), scale)
-    codes = tf.clip_by_value(weights / scale, lowest, top)
-    return Quantized(straight_through(codes, tf.round(codes)) * scale, scale)
+
+    def rounded(weights: tf.Tensor) -> tf.Tensor:
+        codes = weights / scale
+        return (
+            tf.round(codes if reach is None else tf.maximum(tf.minimum(codes, top), lowest)) * scale
+        )
+
+    return Quantized(rounding(weights, rounded), scale)
 
 
-def quantize_bias(bias: tf.Tensor, scale: tf.Tensor) -> Quantized:
-    return Quantized(straight_through(bias, tf.round(bias / scale) * scale), scale)
+def quantize_bias(
+    bias: tf.Tensor, scale: tf.Tensor, rounding: Rounding = with_identity_gradient
+) -> Quantized:
+    return Quantized(rounding(bias, lambda bias: tf.round(bias / scale) * scale), scale)
 
 
 def interpolate(

@@ -59,6 +59,7 @@ class Simulator(FloatSimulator):
         self.plan = plan
         self.grids = grids
         self._ranges = gradients.LearnedRanges(grids) if learns else None
+        self._rounding = gradients.passing if learns else quantizers.with_identity_gradient
         self._weights: dict[Any, Quantized] = {}
         self._constants: dict[Any, dict[int, Quantized]] = {}
         self._sharers: dict[Any, dict[Any, Step]] = collections.defaultdict(dict)
@@ -115,7 +116,8 @@ class Simulator(FloatSimulator):
         if not (self._ranges and tensor.is_real):
             return self.quantize(tensor, value)
         if kernel.keeps_range or kernel.rule is RangeRule.FIXED:
-            return gradients.round_only(value, self.grid(tensor))
+            # Nothing can leave such a range, so there is nothing to mask or to learn.
+            return gradients.passing(value, functools.partial(self.quantize, tensor))
         number, rows = self.plan.range_numbers[tensor.name], gradients.sample_rows(value)
         return self._ranges.quantize(value, number, self._clamp_activates(step), rows)
 
@@ -153,8 +155,8 @@ class Simulator(FloatSimulator):
         if step.input_mean:
             errors = (self._static(step, 1) - weights.values) * self.evaluate(step.input_mean)
             bias += sum_inputs(errors)
-        scale = tf.stop_gradient(self.grid(step.tensors[0]).scale * weights.scale)
-        return {1: weights, 2: quantizers.quantize_bias(bias, scale)}
+        scale = self.grid(step.tensors[0]).scale * weights.scale
+        return {1: weights, 2: quantizers.quantize_bias(bias, scale, self._rounding)}
 
     def _static(self, step: Step, slot: int) -> tf.Tensor:
         operand = step.inputs[slot]
@@ -176,17 +178,15 @@ class Simulator(FloatSimulator):
 
     def _rounded_weights(self, step: Step) -> Quantized:
         floors = map(self._least_weight_scale, self._sharers[_weight_key(step)].values())
-        weights = self._static(step, 1)
-        rounded = quantizers.quantize_weights(
-            weights,
+        is_learned = self.learns and step.weight_bits < 8
+        return quantizers.quantize_weights(
+            self._static(step, 1),
             step.weight_bits,
             step.per_channel,
             self.evaluate(step.weight_reach) if step.weight_reach else None,
             tf.stop_gradient(functools.reduce(tf.maximum, floors)),
+            gradients.learning_scale(step.weight_bits) if is_learned else self._rounding,
         )
-        if self.learns and (step.weight_reach or step.weight_bits < 8):
-            return gradients.learned_weights(weights, rounded, step.weight_bits)
-        return rounded
 
     def _least_weight_scale(self, step: Step) -> tf.Tensor:
         """A channel's scale must leave room for its bias, and a rescale that is not zero."""
@@ -224,7 +224,12 @@ class Simulator(FloatSimulator):
                 # At 16 bits the rescale must stay below 1, or the kernel's product overflows.
                 share = 0.45 if step.bits == 16 else 1.0
                 reach = share * (result.high - result.low) / source.scale
-        return quantizers.quantize_constant(value, step.bits, tf.stop_gradient(reach), least_scale)
+
+        def clipped(x: tf.Tensor) -> tf.Tensor:
+            return tf.maximum(tf.minimum(x, tf.stop_gradient(reach)), tf.stop_gradient(-reach))
+
+        value = gradients.passing(value, clipped) if self.learns else clipped(value)
+        return quantizers.quantize_constant(value, step.bits, least_scale, self._rounding)
 
 
 def _weight_key(step: Step) -> Any:

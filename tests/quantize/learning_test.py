@@ -111,8 +111,10 @@ class RecoveryTest(tf.test.TestCase, parameterized.TestCase):
         def flips():
             @tf.function(autograph=False)
             def rounded(w):
-                plain = quantizers.quantize_weights(w, 4, True, None, tf.zeros(1))
-                return gradients.damped([w], [gradients.learned_weights(w, plain, 4)])[0].values
+                plain = quantizers.quantize_weights(
+                    w, 4, True, None, tf.zeros(1), gradients.passing
+                )
+                return gradients.damped([w], [plain])[0].values
 
             @tf.function(autograph=False)
             def descend(w, noise):

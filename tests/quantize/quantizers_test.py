@@ -87,8 +87,8 @@ class ConstantTest(tf.test.TestCase):
         self.assertAllClose(codes, np.rint(codes), atol=1e-3)
         self.assertAllClose(codes, bias / scale, atol=0.501, rtol=0)
 
-    def test_a_mask_does_not_set_the_scale_of_its_constant(self):
-        rounded = quantizers.quantize_constant(tf.constant([-1e9, 0.0, 1.0]), 8, 20.0, 0.0)
+    def test_a_constant_fills_a_grid_of_its_own(self):
+        rounded = quantizers.quantize_constant(tf.constant([-20.0, 0.0, 1.0]), 8, 0.0)
         self.assertAllClose(rounded.values, [-20, 0, 1], atol=21 / 255 / 2)
         self.assertAllClose(rounded.scale, 21 / 255)
 
@@ -149,22 +149,40 @@ class GradientTest(tf.test.TestCase, parameterized.TestCase):
         whole, sampled = (differentiate(learned(rows=n), upstream, x, [-1.0, 1.0]) for n in (0, 2))
         self.assertAllClose(whole, sampled, atol=1e-4)
 
-    @parameterized.parameters((4, True), (2, False), (8, True))
+    @parameterized.parameters((4, True), (2, False), (7, True))
     def test_weights_learn_their_scale_and_are_pulled_to_their_level(self, bits, per_channel):
         weights, upstream = normal(60, 3), normal(60, 3, seed=1)
         reach, least = np.float32([0.4, 0.6, 1.0] if per_channel else 0.3), np.zeros(3, np.float32)
 
         def function(weights, reach):
-            rounded = quantizers.quantize_weights(weights, bits, per_channel, reach, least)
-            return gradients.learned_weights(weights, rounded, bits).values
+            rounding = gradients.learning_scale(bits)
+            rounded = quantizers.quantize_weights(
+                weights, bits, per_channel, reach, least, rounding
+            )
+            return gradients.damped([weights], [rounded])[0].values
 
         values, to_weights, to_reach = differentiate(function, upstream, weights, reach)
         axis = 0 if per_channel else None
-        unit = np.abs(weights).max(axis) / (2 ** (bits - 1) - 1)
-        offset = (weights - values) / (unit * reach)
+        scale = np.abs(weights).max(axis) / (2 ** (bits - 1) - 1) * reach
+        offset = (weights - values) / scale
         inside = np.abs(offset) <= 0.5
         self.assertFalse(inside.all())
-        pull = gradients.DAMPING * np.abs(upstream) * (2 * offset) ** 5 * (bits < 8)
-        self.assertAllClose(to_weights, (upstream + pull) * inside, atol=5e-4)
+        pull = upstream**2 * (weights - values) / np.linalg.norm(upstream * scale)
+        pull *= gradients.DAMPING * (np.abs(offset) < 0.6)
+        self.assertAllClose(to_weights, upstream * inside + pull, atol=5e-4)
         expected = np.sum(upstream * (values - weights * inside), axis) / reach
         self.assertAllClose(to_reach, expected, atol=1e-4)
+
+    @parameterized.named_parameters(
+        ("passing", gradients.passing), ("plain", quantizers.with_identity_gradient)
+    )
+    def test_rounding_passes_the_gradient_on(self, rounding):
+        weights, upstream = normal(1024, 300), normal(1024, 300, seed=1)
+
+        def function(weights):
+            return quantizers.quantize_weights(weights, 8, True, None, tf.zeros(1), rounding).values
+
+        values, to_weights = differentiate(function, upstream, weights)
+        scale = np.abs(weights).max(0) / 127
+        self.assertAllClose(values, np.rint(weights / scale) * scale, atol=1e-6)
+        self.assertAllEqual(to_weights, upstream)
