@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from graph_transforms.graph import Node
-from quantize.kernels import guards, indices, layout, linear, matrices, powers  # noqa: F401
+from quantize.kernels import layout, linear
 from quantize.kernels.builder import (
     Builder,
     Declined,

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from graph_transforms.attributes import Shape
 from graph_transforms.errors import GraphError
-from graph_transforms.files import PathLike, write_atomically
+from graph_transforms.files import PathLike, user_path, write_atomically
 from graph_transforms.importing import first_line
 from quantize.calibration.limits import within_limits
 from quantize.errors import ExportError
@@ -104,7 +104,7 @@ def export(
 
 
 def _writable(path: PathLike) -> pathlib.Path:
-    file = pathlib.Path(path).expanduser()
+    file = user_path(path)
     if file.is_dir() or os.fspath(path).endswith(os.sep):
         raise ExportError(
             f"{path} is a folder. Give a file's name, such as {file / 'model.tflite'}."

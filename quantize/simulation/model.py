@@ -228,7 +228,14 @@ class QuantizedModel(DistributableModel):
                 "over. Keep that with `qmodel.train_like(YourModelClass)`, or choose the standard "
                 "training with `qmodel.train_like(keras.Model)`."
             )
+        if "train_step" not in vars(self):
+            self._build_optimizer()  # Or making its variables would take a second trace.
         return super().make_train_function(force)
+
+    def _build_optimizer(self) -> None:
+        if getattr(self, "optimizer", None) is not None and not self.optimizer.built:
+            with self.distribute_strategy.scope():
+                self.optimizer.build(self.trainable_variables)
 
     def summary(self, *args: Any, print_fn: Callable[[str], Any] | None = None, **_: Any) -> None:
         """Prints each kernel with its widths and ranges, and the number of weights."""
@@ -241,11 +248,29 @@ class QuantizedModel(DistributableModel):
             f"Non-trainable params: {counts[1]:,}\nRanges: {len(self.plan.ranges):,}"
         )
 
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Writes the simulation, in float, as Keras does. `quantize.export` writes integers."""
+        if format == "litert":
+            raise QuantizeError("Keras would write a float file. Call `quantize.export` instead.")
+        specs = [
+            tf.TensorSpec(
+                [None, *port.shape[self.program.batch_size != 0 :]], port.dtype, port.name
+            )
+            for port in self.program.inputs
+        ]
+        inputs = tf.nest.map_structure(specs.__getitem__, self.program.input_structure)
+        super().export(filepath, format, verbose, input_signature or [inputs], **kwargs)
+
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         # Keras would skip the state of an optimizer that has not yet taken a step.
-        if getattr(self, "optimizer", None) is not None and not self.optimizer.built:
-            with self.distribute_strategy.scope():
-                self.optimizer.build(self.trainable_variables)
+        self._build_optimizer()
         super().load_weights(*args, **kwargs)
 
     def load_own_variables(self, store: Any) -> None:

@@ -24,17 +24,12 @@ _KINDS = (
 )
 
 
-_NEEDED_BY = {
-    "signature": "a SavedModel or a tf.Module",
-    "custom_objects": "a .keras or .h5 file",
-}
-
-
-def _takes(request: Request, kind: str, *used: str) -> None:
-    """Refuses the keywords that this kind of model would ignore."""
-    for keyword, user in _NEEDED_BY.items():
-        if getattr(request, keyword) and keyword not in used:
-            raise ModelError(f"`{keyword}` applies to {user}, but this is {kind}. Leave it out.")
+def _refuse_signature(request: Request, kind: str) -> None:
+    """Ignoring it would convert another function than the user meant."""
+    if request.signature:
+        raise ModelError(
+            f"`signature` applies to a SavedModel or a tf.Module, but this is {kind}. Leave it out."
+        )
 
 
 def read(model: Any, request: Request) -> Source:
@@ -42,40 +37,36 @@ def read(model: Any, request: Request) -> Source:
     if isinstance(model, str | os.PathLike):
         return _read_path(user_path(model), request)
     if isinstance(model, tf.compat.v1.GraphDef | tf.Graph):
-        _takes(request, "a graph")
+        _refuse_signature(request, "a graph")
         return Source(model.as_graph_def() if isinstance(model, tf.Graph) else copy.deepcopy(model))
     if isinstance(model, tf.compat.v1.Session):
-        _takes(request, "a session")
+        _refuse_signature(request, "a session")
         return checkpoints.read_session(model)
     if keras_layers.is_layer(model):
-        _takes(request, "a Keras model in memory")
+        _refuse_signature(request, "a Keras model in memory")
         return python_models.read_keras(model, request)
     if isinstance(signatures := getattr(model, "signatures", None), Mapping) and signatures:
-        _takes(request, "a loaded SavedModel", "signature")
         function = signatures[saved_models.choose_signature(list(signatures), request.signature)]
         source = python_models.read_loaded(model, function, request)
         variables = {**checkpoints.reference_variables(model, function), **source.variables}
         return dataclasses.replace(source, variables=variables)
-    if isinstance(model, tf.Module):
-        _takes(request, "a tf.Module", "signature")
-    elif callable(model):
-        _takes(request, "a function")
-    else:
-        raise ModelError(f"A {type(model).__name__} is not a model. {_KINDS}")
+    if not isinstance(model, tf.Module):
+        if not callable(model):
+            raise ModelError(f"A {type(model).__name__} is not a model. {_KINDS}")
+        _refuse_signature(request, "a function")
     return python_models.read_callable(model, request)
 
 
 def _read_path(path: pathlib.Path, request: Request) -> Source:
     if (file := find_saved_model(path)) is not None:
-        _takes(request, "a SavedModel", "signature")
         return saved_models.read(file, request)
     if (prefix := find_checkpoint(path)) is not None:
-        _takes(request, "a checkpoint")
+        _refuse_signature(request, "a checkpoint")
         return checkpoints.read(prefix)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if keras_files.is_keras_file(path):
-        _takes(request, "a Keras file", "custom_objects")
+        _refuse_signature(request, "a Keras file")
         return python_models.read_keras(keras_files.load(path, request.custom_objects), request)
     if path.is_dir():
         inner = [str(file.parent) for file in sorted(path.glob("*/saved_model.pb"))]
@@ -85,5 +76,5 @@ def _read_path(path: pathlib.Path, request: Request) -> Source:
         raise ModelError(f"{path} is an archive. Unpack it, and give the model inside.")
     if path.suffix.lower() in (".tflite", ".onnx", ".pt", ".pth", ".pkl", ".npz", ".npy"):
         raise ModelError(f"{path} is not a float TensorFlow model. {_KINDS}")
-    _takes(request, "a graph file")
+    _refuse_signature(request, "a graph file")
     return Source(read_graph(path))

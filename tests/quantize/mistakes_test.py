@@ -103,9 +103,8 @@ class MistakesTest(tf.test.TestCase, parameterized.TestCase):
         self.assertRegex(self.refusal(signature="serve"), "m.pb: `signature` applies to a SavedM")
         dense = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
         for model in (self.flags["model"], network(), dense, tf.function(tf.nn.relu)):
-            for keyword, value in (("signature", "serve"), ("custom_objects", {"f": abs})):
-                with self.assertRaisesRegex(quantize.ModelError, f"`{keyword}` applies to"):
-                    quantize.prepare(model, X, **{keyword: value})
+            with self.assertRaisesRegex(quantize.ModelError, "`signature` applies to"):
+                quantize.prepare(model, X, signature="serve")
         with self.assertRaisesRegex(quantize.ModelError, "`outputs` cannot apply"):
             quantize.compare(quantize.prepare(network(), X), clean_file(), X, outputs=["dense"])
 

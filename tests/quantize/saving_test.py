@@ -93,6 +93,14 @@ class SavingTest(tf.test.TestCase, parameterized.TestCase):
         for resumed in (keras.models.load_model(self.path), from_weights, from_checkpoint):
             self.assertAllClose(fit(resumed, 2).get_weights(), expected, rtol=0, atol=0)
 
+    def test_keras_exports_the_simulation_but_no_tflite_file(self):
+        qmodel = compiled(weight_bits=4)
+        qmodel.export(self.folder / "simulation", verbose=False)
+        loaded = tf.saved_model.load(self.folder / "simulation")
+        self.assertAllClose(loaded.serve(X), qmodel(X))
+        with self.assertRaisesRegex(ValueError, "quantize.export"):
+            qmodel.export(self.folder / "q.tflite", format="litert")
+
     def test_structures_state_and_islands_survive(self):
         inputs = {
             "b": keras.Input((2, 3), 2, name="b"),
