@@ -201,6 +201,13 @@ def batch_matmul(
     return b.emit("BATCH_MATMUL", x, y, shape=shape, adj_x=adj_x, adj_y=adj_y)
 
 
+def _is_matrix(b: Builder, value: Value, data_rank: int) -> bool:
+    """Says whether a value is one matrix of weights, with batch axes of size one at most."""
+    batch = shape_of(value)[:-2]
+    is_single = b.revision > 1 and set(batch) == {1} and len(batch) + 2 <= data_rank
+    return b.region.is_parameter(value) and (not batch or is_single)
+
+
 @lowers("MatMul|BatchMatMul|BatchMatMulV2|BatchMatMulV3")
 def _matmul(node: Node, b: Builder) -> Tensor:
     names = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
@@ -212,13 +219,16 @@ def _matmul(node: Node, b: Builder) -> Tensor:
     is_swapped = b.region.is_parameter(left) and len(shape_of(left)) == 2
     if is_swapped:
         left, right, adj_x, adj_y = right, left, not adj_y, not adj_x
-    elif not b.region.is_parameter(right) or len(shape_of(right)) != 2:
+    elif not _is_matrix(b, right, len(shape_of(left))):
         return batch_matmul(
             b, b.operand(left), b.operand(right), shape_of(node.output()), adj_x, adj_y
         )
     x = b.move_axis(b.tensor(left), -2, -1) if adj_x else b.tensor(left)
-    weights = call("transpose", named(right.name)) if adj_y else named(right.name)
-    (units,) = known(shape_of(right)[0 if adj_y else 1])
+    sizes, weights = shape_of(right)[-2:], named(right.name)
+    if len(shape_of(right)) > 2:
+        weights = call("reshape", weights, known(*sizes))
+    weights = call("transpose", weights) if adj_y else weights
+    (units,) = known(sizes[0 if adj_y else 1])
     epilogue = absorb_epilogue(b, -2 if is_swapped else -1)
     y = dense(b, x, weights, units, epilogue)
     return epilogue.finish(b, b.move_axis(y, -2, -1) if is_swapped else y)

@@ -54,6 +54,7 @@ class ExportReport:
     floats: tuple[FloatNode, ...] = ()  # What stayed float, and why.
     inputs: tuple[FilePort, ...] = ()
     outputs: tuple[FilePort, ...] = ()
+    notes: tuple[str, ...] = ()  # What calibration widened to 16 bits, or could not mend.
 
     def __str__(self) -> str:
         ops = ", ".join(f"{count} {name}" for name, count in self.ops.items())
@@ -66,6 +67,7 @@ class ExportReport:
             f"  steps from the simulation: at most {self.mismatch} for one op, "
             f"{self.output_mismatch:.2f} on average at the outputs",
             *(f"  float: {line}" for line in float_lines(self.floats)),
+            *(f"  {note}" for note in self.notes),
         ]
         return "\n".join(lines)
 
@@ -172,6 +174,7 @@ def build(
         floats=plan.floats,
         inputs=tuple(map(FilePort.of, graph.inputs)),
         outputs=tuple(map(FilePort.of, graph.outputs)),
+        notes=tuple(plan.notes()),
     )
 
 

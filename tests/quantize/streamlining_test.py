@@ -155,6 +155,11 @@ class SizeTest(Case):
         file = self.exported(built(head, (4, 4, 32)), rows(1, (4, 4, 32)))
         self.assertEqual(file.ops, ["FULLY_CONNECTED", "MEAN"])
 
+    def test_a_batch_of_one_matrix_is_a_dense_layer(self):
+        table = normal(1, 10, 32, seed=1)
+        file = self.exported(lambda x: tf.matmul(x, table, transpose_b=True), rows())
+        self.assertEqual(file.ops, ["FULLY_CONNECTED"])
+
     def test_a_slight_correction_gives_no_layer_a_bias(self):
         file = self.exported(built(L.Dense(16, use_bias=False)), rows(), effort="best")
         self.assertNotIn("INT32", file.types)
