@@ -72,6 +72,8 @@ def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.
         if not all(x.name in summaries for x, _ in places):
             continue
         seen = [summaries[x.name] for x in dict.fromkeys(x for x, _ in places)]
+        if _ends_at_one(extremes[number]) and all(np.isin(s.rows, (-1, 0, 1)).all() for s in seen):
+            continue
         steps = [step for _, step in places]
         is_smooth = tolerates_clipping([(x, step) for x, step in places if step])
         if plan.ranges[number].bits == 16:
@@ -88,6 +90,9 @@ def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.
             effect = _effect(only) if only and only.kernel in _SATURATING else lambda x: x
             may_clip = all(step and not _is_ranked(step, plan, ranked) for step in steps)
             bounds[number] = _least_error(seen, effect, may_clip)
+    if plan.widened:  # Its widths were chosen with nothing clipped, and its tails are heavy.
+        lows, highs = np.stack([bounds, extremes]).T
+        return np.stack([lows.min(1), highs.max(1)], 1)
     return bounds
 
 
@@ -106,7 +111,8 @@ def with_headroom(plan: Plan, extremes: np.ndarray) -> np.ndarray:
     for number, places in readings(plan).items():
         is_statistic = all(step and x.rank > 2 and x.shape[-1] == 1 for x, step in places)
         is_spare = is_statistic or plan.ranges[number].bits == 16
-        if is_spare and number not in kept and not _is_table_input(places):
+        is_snug = number in kept or _is_table_input(places) or _ends_at_one(bounds[number])
+        if is_spare and not is_snug:
             bounds[number] *= WIDE_HEADROOM
     return bounds
 
@@ -122,6 +128,11 @@ def with_exponents_cut(plan: Plan, extremes: np.ndarray) -> np.ndarray:
                 lowest = min(np.log(peak + 1e-30), 0) - EXPONENT_DEPTH
                 bounds[number, 0] = max(bounds[number, 0], lowest)
     return bounds
+
+
+def _ends_at_one(ends: np.ndarray) -> bool:
+    """A mask's one must be a level: `1 - mask` is multiplied by 1e9, and any error with it."""
+    return np.abs(ends).max() == 1
 
 
 def _is_table_input(places: Sequence[Reading]) -> bool:

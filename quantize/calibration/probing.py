@@ -202,4 +202,10 @@ def _shares(exact: np.ndarray, actual: np.ndarray, least: float = 0) -> tuple[fl
     share, overall = errors.mean() / variances.mean(), errors.mean() / np.mean(exact**2)
     if len(errors) <= FEW_COLUMNS:
         share = max(share, np.minimum(errors[varies] / variances[varies], 1).mean())
+    else:  # Logits may move together by far more than they differ, which hides what matters.
+        wanted, given = (x - x.mean(1, keepdims=True) for x in (exact, actual))
+        share = max(
+            share,
+            np.mean((wanted - given) ** 2) / max(wanted.var(0, ddof=1).mean(), least, _NOTHING),
+        )
     return share, overall

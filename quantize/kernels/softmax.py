@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -16,9 +17,19 @@ from quantize.kernels.table import NEVER, ONLY_8, RangeRule, by_width, row
 MASK_MARGIN = 10.0  # Masked logits land this far below the others: e^-10 rounds to nothing.
 # Below this span the kernels' multiplier underflows, and they abort the process.
 _LOGITS = {"rule": RangeRule.FIXED, "input_spans": (2.0**-8, 2.0**16)}
+# The 16-bit kernel's table of powers ends at e^-10, with this entry for all that lie below.
+LEAST_POWER = 2.0**-14
+
+
+def _softmax_of(x: tf.Tensor, beta: float, least_power: float = 0.0) -> tf.Tensor:
+    if least_power:
+        x = tf.maximum(x, tf.stop_gradient(tf.reduce_max(x, -1, True)) + math.log(least_power))
+    return tf.nn.softmax(x)
+
+
 row(
     "SOFTMAX",
-    lambda x, beta: tf.nn.softmax(x),
+    _softmax_of,
     (2, 3),
     options="Softmax",
     fixed=by_width((1 / 256, -128), (2.0**-15, 0)),

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.expressions import Expr
+from quantize.kernels.softmax import LEAST_POWER
 from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import as_builtin
 from quantize.planning.cover import Cover, readers_of
@@ -85,6 +86,8 @@ def _with_widths(step: Step, bits: int, settings: Settings, rule: Rule) -> Step:
     weights = KERNELS[step.kernel].weights
     if bits == 16 or settings.target != "litert":  # Beyond XNNPACK's reach.
         step = as_builtin(step)
+    if step.kernel == "SOFTMAX" and bits == 16:
+        step = step.replace(attrs={**step.attrs, "least_power": LEAST_POWER})
     if weights is None:
         return step.replace(bits=bits)
     weight_bits = rule.weight_bits or settings.weight_bits

@@ -259,6 +259,24 @@ class WideningTest(tf.test.TestCase, parameterized.TestCase):
         self.assertNotIn("INT16", file.types)
         self.assertGreater(decibels(wanted, file(*unseen)), 25)
 
+    @parameterized.parameters(8, 16)
+    def test_ones_of_a_mask_stay_on_a_level(self, bits):
+        def network(x, kept):
+            return tf.nn.softmax(x + (1.0 - tf.cast(kept, tf.float32)[:, ::-1]) * -1e4)
+
+        samples = [normal(8, 24), np.int32(normal(8, 24, seed=1) > -1)]
+        file = File.export(quantize.prepare(network, samples, activation_bits=bits))
+        self.assertGreater(decibels(network(*samples), file(*samples)), 18)
+        grids = [t.quantization for t in file.graph.tensors if t.name.startswith((b"Cast", b"sub"))]
+        levels = np.float64([1 / grid.scale[0] for grid in grids if grid])
+        self.assertAllClose(levels, np.rint(levels), atol=0.02)
+
+    @parameterized.parameters(50, 1000)
+    def test_peaked_softmax_at_16_bits_is_simulated(self, length):
+        samples = normal(8, length) * 10
+        file = File.export(quantize.prepare(tf.nn.softmax, samples, activation_bits=16))
+        self.assertLess(file.report.mismatch, 8)
+
     def test_masked_output_keeps_its_scores(self):
         _, file, (x, hidden), _ = self.convert(lambda x, hidden: x - hidden * 1e9, masked)
         (actual,) = file(x, hidden)
