@@ -18,6 +18,7 @@ from quantize.data import Samples
 from quantize.errors import DataError, UnsupportedError
 from quantize.kernels.expressions import Evaluator, Expr
 from quantize.kernels.steps import Tensor
+from quantize.planning import norms
 from quantize.planning.cover import Cover
 from quantize.planning.masks import Extremes, Masks
 from quantize.planning.plan import Plan
@@ -150,4 +151,7 @@ def bounds_of(plan: Plan, extremes: Extremes) -> np.ndarray:
         low, high = extremes.get(name, (0.0, 0.0))
         bounds[number] = min(bounds[number, 0], low), max(bounds[number, 1], high)
     bounds = with_exponents_cut(plan, bounds)
-    return with_headroom(plan, bounds) if plan.widened else bounds
+    if plan.widened:
+        return with_headroom(plan, bounds)
+    bounds[[plan.range_numbers[x.name] for x in norms.statistics(plan)]] *= norms.HEADROOM
+    return bounds

@@ -17,6 +17,7 @@ from quantize.calibration import (
 from quantize.calibration.damage import find_damage
 from quantize.calibration.tuning import Calibration, Tuning
 from quantize.data import Samples
+from quantize.planning.attention import compose_even_softmaxes
 from quantize.planning.cover import Cover
 from quantize.planning.masks import Extremes
 from quantize.planning.norms import narrow_norms
@@ -26,7 +27,7 @@ from quantize.planning.roots import split_wide_roots
 from quantize.planning.wide_forms import deepen_log_softmaxes
 from quantize.program import Program
 from quantize.settings import Settings
-from quantize.simulation.runner import Runner
+from quantize.simulation.runner import Runner, batches
 
 
 def calibration_of(
@@ -76,12 +77,14 @@ class _Stages:
             unfolded = Runner(program, cover, self._values)
             evaluate = observation.evaluator(unfolded, samples)
             self._values |= unfolded.derived_weights  # Later runners need not derive them again.
-            cover = fold_prologues(cover, self._settings, evaluate, program.training.detours)
+            detours, batch = program.training.detours, next(batches(program, samples))
+            cover = fold_prologues(cover, self._settings, evaluate, detours, batch)
             unfolded.forget_weights()
         self.seen = observation.observe(program, cover, self._values, samples, self._tunes)
         spans = observation.spans(self.seen.extremes)
         if is_streamlined:
             cover = deepen_log_softmaxes(narrow_norms(cover, spans), self.seen.extremes)
+            cover = compose_even_softmaxes(cover, self._settings, spans)
         self.change(split_wide_roots(cover, spans))
         seen = self.seen
         self._wide_inputs = features.wide_inputs(

@@ -13,13 +13,15 @@ from typing import NamedTuple
 from quantize.kernels.expressions import Expr, literal
 from quantize.kernels.steps import Operand, Step, Tensor
 from quantize.planning.cover import Cover
-from quantize.planning.sensitive import Flow, is_square
+from quantize.planning.sensitive import Flow, closure, is_square
 
 # The greatest variance over the least. At this ratio, rounding the variance harms the faintest
 # row less than the rounding of its own values has.
 NARROW = 32
 # The same for the greatest square, where squares are rounded before they are added.
 NARROW_SQUARES = 256
+# For rows unlike the samples': a clipped statistic would spoil the whole row.
+HEADROOM = 1.25
 
 
 class _Norm(NamedTuple):
@@ -77,6 +79,22 @@ def narrow_norms(cover: Cover, spans: Mapping[str, float]) -> Cover:
         steps=steps if changes else cover.steps,
         narrow_roots=tuple(step.outputs[0].name for step in narrow),
     )
+
+
+def statistics(cover: Cover) -> list[Tensor]:
+    """Returns the narrow roots, with the sums before them and the factors after them."""
+    flow, narrow = Flow(cover), set(cover.narrow_roots)
+    roots = [step for step in cover.steps if step.outputs[0].name in narrow]
+
+    def beside(step: Step) -> list[Step]:
+        others = (*flow.before(step), *flow.after(step))
+        return [
+            other
+            for other in others
+            if other.nodes == step.nodes and other.outputs[0].shape == step.outputs[0].shape
+        ]
+
+    return [step.outputs[0] for step in closure(roots, beside)]
 
 
 def _in_two_passes(norm: _Norm, knee: float) -> list[Step]:

@@ -1,4 +1,4 @@
-"""Folds a scale, and a norm's shift, into the weights of the layers that read the result.
+"""Folds a scale and a shift into the weights of the layers that read the result.
 
 That spares a pass over the data and a rounding: the 1/255 before a first convolution, or gamma and
 beta before a transformer's dense layers.
@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Collection
+import functools
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from quantize.kernels import KERNELS
-from quantize.kernels.expressions import Evaluator, Expr, call
+from quantize.kernels.expressions import Evaluator, Expr, call, literal
 from quantize.kernels.steps import Step, Tensor
 from quantize.planning.cover import Cover
 from quantize.planning.sensitive import Flow, is_square
@@ -24,23 +27,43 @@ SPREAD = 2.0
 _RESHAPES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE")
 
 
+class _Affine(NamedTuple):
+    """Steps that compute `x * scale + shift`, with one number or one for each channel."""
+
+    steps: list[Step]
+    scale: Expr
+    shift: Expr | None = None
+
+
 def fold_prologues(
-    cover: Cover, settings: Settings, evaluate: Evaluator, detours: Collection[str]
+    cover: Cover,
+    settings: Settings,
+    evaluate: Evaluator,
+    detours: Collection[str],
+    batch: Sequence[np.ndarray],
 ) -> Cover:
-    """`detours` names the nodes at which training adds something, so their steps must stay."""
-    folder = _Folder(cover, settings, evaluate)
+    """`detours` names the nodes at which training adds something, so their steps must stay.
+    `batch` has some samples of each input."""
+    folder = _Folder(cover, settings, evaluate, detours, dict(zip(cover.inputs, batch)))
     changes: dict[Step, Step | None] = {}
     for step in cover.steps:
-        if not step.activation and not any(name in detours for name in step.nodes):
-            found = folder.changes_for(step)
-            changes.update(found if changes.keys().isdisjoint(found) else {})
+        found = folder.changes_for(step)
+        changes.update(found if changes.keys().isdisjoint(found) else {})
     steps = filter(None, (changes.get(step, step) for step in cover.steps))
     return dataclasses.replace(cover, steps=tuple(steps)) if changes else cover
 
 
 class _Folder:
-    def __init__(self, cover: Cover, settings: Settings, evaluate: Evaluator) -> None:
+    def __init__(
+        self,
+        cover: Cover,
+        settings: Settings,
+        evaluate: Evaluator,
+        detours: Collection[str],
+        samples: Mapping[Tensor, np.ndarray],
+    ) -> None:
         self._flow, self._settings, self._evaluate = Flow(cover), settings, evaluate
+        self._detours, self._samples = detours, samples
         expressions = [expr for step in cover.steps for expr in step.expressions]
         self._uses = collections.Counter(name for e in expressions for name in set(e.tensors()))
         self._made = {tensor.name for tensor in (*cover.inputs, *self._flow.producers)}
@@ -48,15 +71,15 @@ class _Folder:
 
     def changes_for(self, step: Step) -> dict[Step, Step | None]:
         """Returns what the step and those after it become, or nothing if it cannot be folded."""
-        scale, shift = self._scale_and_shift(step)
-        if scale is None:
+        if not (chain := self._chain(step)):
             return {}
+        steps, scale, shift = chain
         magnitudes = np.abs(self._evaluate(scale))
-        channels = magnitudes.size
-        if magnitudes.max() > SPREAD * np.median(magnitudes):
+        channels = max(np.size(self._evaluate(e)) for e in (scale, shift) if e is not None)
+        if not magnitudes.max() <= SPREAD * np.median(magnitudes) or not self._may_lose(chain):
             return {}
-        changes: dict[Step, Step | None] = {step: None}
-        pending = [(step.outputs[0], step.tensors[0])]
+        changes: dict[Step, Step | None] = dict.fromkeys(steps)
+        pending = [(steps[-1].outputs[0], step.tensors[0])]
         for old, new in pending:
             if old.name in self._needed or (channels > 1 and old.shape[-1] != channels):
                 return {}
@@ -84,21 +107,50 @@ class _Folder:
     def _asked(self, step: Step) -> int | None:
         return self._settings.rule_for(*step.nodes).activation_bits
 
-    def _scale_and_shift(self, step: Step) -> tuple[Expr | None, Expr | None]:
-        if len(step.tensors) != 1 or not step.outputs[0].is_real:
-            return None, None
-        if step.kernel == "MUL" and step.tensors[0].shape == step.outputs[0].shape:
-            (scale,) = step.expressions
-            is_stored = self._made.isdisjoint(scale.tensors())
-            is_flat = is_stored and set(self._evaluate(scale).shape[:-1]) <= {1}
-            return scale if is_flat else None, None
-        if not is_scaling(step):
-            return None, None
-        scale, shift = step.expressions
-        if not any(shift.tensors()) and not np.any(self._evaluate(shift)):
-            return scale, None
-        # A shift that centres the data is not worth losing: weights' errors would meet its mean.
-        return (scale, shift) if self._is_normalised(step.tensors[0]) else (None, None)
+    def _link(self, step: Step) -> _Affine | None:
+        x, (y, *_), operands = step.inputs[0], step.outputs, step.expressions
+        if len(step.tensors) != 1 or not y.is_real or step.tensors[0].shape != y.shape:
+            return None
+        if step.activation or any(name in self._detours for name in step.nodes):
+            return None
+        if is_scaling(step):
+            is_unshifted = not any(operands[1].tensors()) and not np.any(
+                self._evaluate(operands[1])
+            )
+            return _Affine([step], operands[0], None if is_unshifted else operands[1])
+        if step.kernel not in ("MUL", "ADD", "SUB") or (step.kernel, x) == ("SUB", operands[0]):
+            return None
+        (value,) = operands
+        if not self._made.isdisjoint(value.tensors()) or set(self._evaluate(value).shape[:-1]) - {
+            1
+        }:
+            return None
+        if step.kernel == "MUL":
+            return _Affine([step], value)
+        return _Affine([step], literal(1.0), value if step.kernel == "ADD" else -value)
+
+    def _chain(self, step: Step) -> _Affine | None:
+        """Returns the step, with the next one if that goes on where it stops."""
+        after = self._flow.after(step)
+        is_single = len(after) == 1 and step.outputs[0].name not in self._needed
+        if not (first := self._link(step)) or not is_single:
+            return first
+        second = self._link(after[0])
+        if second is None or self._asked(after[0]) != self._asked(step):
+            return first
+        shifts = [first.shift and first.shift * second.scale, second.shift]
+        shift = functools.reduce(operator.add, filter(None, shifts)) if any(shifts) else None
+        return _Affine([step, *after], first.scale * second.scale, shift)
+
+    def _may_lose(self, chain: _Affine) -> bool:
+        """Without a shift that centres the data, the weights' errors meet its whole mean."""
+        x = chain.steps[0].tensors[0]
+        if chain.shift is None or self._is_normalised(x):
+            return True
+        if x not in self._samples:
+            return False
+        reach = np.abs(self._evaluate(chain.scale)) * np.ptp(self._samples[x])
+        return bool((np.abs(self._evaluate(chain.shift)) <= reach).all())
 
     def _is_normalised(self, x: Tensor) -> bool:
         while (step := self._flow.producers.get(x)) and step.kernel in _RESHAPES:
@@ -118,7 +170,7 @@ class _Folder:
             return True
         *window, inputs, _ = self._evaluate(weights).shape
         is_padded = step.attrs.get("padding") == "SAME" and set(window) != {1}
-        is_dense = step.kernel in ("FULLY_CONNECTED", "CONV_2D") and inputs == channels
+        is_dense = step.kernel in ("FULLY_CONNECTED", "CONV_2D") and channels in (1, inputs)
         return is_dense and not (has_shift and is_padded)
 
 

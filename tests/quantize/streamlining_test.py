@@ -103,6 +103,25 @@ class NormTest(Case):
         self.assertIn("INT16", self.exported(model, rows(), schedule=quantize.Schedule()).types)
 
 
+class SoftmaxTest(Case):
+    X = normal(16, 300, 308)
+
+    @staticmethod
+    def mixer(size):
+        return lambda x: tf.nn.softmax(x[:, :, 8:] * size) @ x[:, :, :8]
+
+    @parameterized.parameters("fast", "best")
+    def test_long_even_attention_loses_little_at_8_bits(self, effort):
+        model, x = self.mixer(0.2), self.X
+        wide = File.export(quantize.prepare(model, x, effort=effort, revision=1))
+        file = self.exported(model, x, sqnr(model(x), wide(x)) - 1.5, effort=effort)
+        self.assertNotIn("INT16", file.types)
+
+    def test_uneven_attention_keeps_16_bits(self):
+        qmodel = quantize.prepare(self.mixer(1.0), self.X, effort="fast")
+        self.assertIn("INT16", File.export(qmodel).types)
+
+
 class PrologueTest(Case):
     @parameterized.parameters("fast", "best")
     def test_gamma_beta_and_biases_fold_into_attention(self, effort):
@@ -129,6 +148,14 @@ class PrologueTest(Case):
         layers = [L.Rescaling(1 / 255), L.Normalization(), L.ZeroPadding2D(), L.Conv2D(4, 3)]
         model = keras.Sequential([keras.Input((6, 6, 3)), *layers])
         self.assertEqual(self.exported(model, np.abs(rows(1, (6, 6, 3))) * 60).ops, ["CONV_2D"])
+
+    @parameterized.parameters((127.5, ["CONV_2D"]), (5000, ["MUL", "ADD", "CONV_2D"]))
+    def test_an_inputs_shift_folds_unless_it_dwarfs_the_spread(self, mean, ops):
+        layers = [L.Rescaling(1 / 127.5, -mean / 127.5), L.Conv2D(4, 3)]
+        model = keras.Sequential([keras.Input((6, 6, 3)), *layers])
+        x = mean + 40 * rows(1, (6, 6, 3))
+        rules = [quantize.Rule("", activation_bits=8)]
+        self.assertEqual(self.exported(model, x, 28 if mean < 255 else 10, rules=rules).ops, ops)
 
     @parameterized.named_parameters(
         ("padded", lambda y: L.Conv2D(4, 3, padding="same")(y)),
