@@ -25,6 +25,8 @@ for threads in ("--threads=1", "--threads=0"):
     for model in training_step.MODELS:
         run("training_step", f"--model={model}", threads, tfmot)
     run("conversion", threads, tfmot)
+for model in training_step.MODELS:
+    run("training_step", f"--model={model}", "--profile")
 run("contrib", "rewrite")
 run("contrib", "rewrite", python=options.contrib_python)
 run("transforms")

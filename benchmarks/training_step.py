@@ -8,13 +8,19 @@ the machine's load falls on all alike. tfmot needs `tensorflow-model-optimizatio
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
+import math
 import os
+import pathlib
+import re
 import resource
 import subprocess
 import sys
+import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +36,12 @@ MODELS: dict[str, tuple[str, dict[str, Any], int]] = {
 }
 CONTENDERS = ("float", "tfmot", "quantize")
 CLASSES = 10
+# A node belongs to the first kind whose pattern it matches.
+OP_KINDS = {
+    "convolutions and products": r":\w*(Conv|MatMul|BiasAddGrad|Pool)\w*$",
+    "the optimizer": r"(^|/)SGD/",
+    "rounding and the rest": "",
+}
 
 _MODEL = flags.DEFINE_enum("model", "mobilenet_v2", list(MODELS), "The network.")
 _CONTENDERS = flags.DEFINE_list("contenders", list(CONTENDERS), "Whom to time.")
@@ -40,6 +52,7 @@ _WEIGHT_BITS = flags.DEFINE_integer("weight_bits", 8, "The width of our weights.
 _XLA = flags.DEFINE_bool("xla", False, "Compile the step with XLA.")
 _CLOCK = flags.DEFINE_enum("clock", "wall", ["wall", "cpu"], "Which seconds to count.")
 _TFMOT_PYTHON = flags.DEFINE_string("tfmot_python", sys.executable, "A Python that has tfmot.")
+_PROFILE = flags.DEFINE_bool("profile", False, "Show where our step goes, on one thread.")
 _WORKER = flags.DEFINE_enum("worker", None, CONTENDERS, "Run as one contender's process.")
 
 
@@ -130,6 +143,34 @@ def measure() -> dict[str, np.ndarray]:
     return {name: np.array(rows) for name, rows in results.items()}
 
 
+def profile() -> None:
+    """Prints the milliseconds of each kind of op. What they leave of the step is dispatch."""
+    import tensorflow as tf
+    from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+    flags.FLAGS.threads = 1
+    step = make_step("quantize")
+    whole = min(timeit.repeat(step, number=1, repeat=_STEPS.value)) * 1e3
+    with tempfile.TemporaryDirectory() as folder:
+        options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=3)
+        with tf.profiler.experimental.Profile(folder, options):
+            timeit.timeit(step, number=_STEPS.value)
+        (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        planes = xplane_pb2.XSpace.FromString(file.read_bytes()).planes
+    least: dict[str, float] = collections.defaultdict(lambda: math.inf)
+    for plane in planes:
+        for event in (event for line in plane.lines for event in line.events):
+            name = plane.event_metadata[event.metadata_id].name
+            if re.fullmatch(r"[^: ]+:\w+", name):  # A node and its op.
+                least[name] = min(least[name], event.duration_ps / 1e9)
+    kinds = dict.fromkeys(OP_KINDS, 0.0)
+    for name, spent in least.items():
+        kinds[next(k for k, pattern in OP_KINDS.items() if re.search(pattern, name))] += spent
+    kinds[f"dispatch of {len(least):,} ops"] = whole - sum(least.values())
+    shares = ", ".join(f"{kind} {spent / whole:.0%}" for kind, spent in kinds.items())
+    print(f"{_MODEL.value}, {whole:.0f} ms: {shares}")
+
+
 def _spread(values: np.ndarray, digits: int) -> str:
     low, median, high = np.percentile(values, [25, 50, 75])
     return f"{median:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
@@ -138,6 +179,9 @@ def _spread(values: np.ndarray, digits: int) -> str:
 def main(_: list[str]) -> None:
     if _WORKER.value:
         serve(_WORKER.value)
+        return
+    if _PROFILE.value:
+        profile()
         return
     results = measure()
     ours = results.get("quantize", next(iter(results.values())))[2:, 0]
