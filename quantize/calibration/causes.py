@@ -73,7 +73,7 @@ def describe(probe: Probe, plan: Plan, bounds: np.ndarray, result: Tensor, error
         cause = f"as {settings.target} has no 16-bit {step.kernel}"
     else:
         peak = np.abs(bounds[numbers]).max(initial=0)
-        cause = f"whose values reach about {peak:.1g} and need more than 16 bits"
+        cause = f"whose values reach about {peak:.2g} and need more than 16 bits"
         remedy = (
             "shift or scale those values outside the model and cut it there with `inputs` or "
             f"`outputs`, or {remedy}"

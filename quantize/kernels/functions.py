@@ -130,6 +130,8 @@ def _identify(function: Expr, has_parameters: bool) -> tuple[str, dict[str, bool
                 return "SQRT", {}
         for parameter in (-1.7, 0.3, 2.3):
             slope = -_probe(function, np.float32(-1), parameter)
+            if not np.isfinite(slope).all():
+                return None
             wanted = np.where(_PROBES > 0, _PROBES, slope * _PROBES)
             if not _agree(_probe(function, _PROBES, parameter), wanted):
                 return None

@@ -260,7 +260,7 @@ class RankingTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.parameters(("first", "second"), ("third", "logits"))
     def test_range_too_wide(self, layer, reader):
         model = with_outlier(classifier(), layer, reader)
-        self.check_mends(model, convert(model)[1], layer, "rounding")
+        self.check_mends(model, convert(model, revision=1)[1], layer, "rounding")
 
     def test_range_too_narrow(self):
         model = classifier()

@@ -192,7 +192,9 @@ class WideningTest(tf.test.TestCase, parameterized.TestCase):
         self.assertNotIn("INT16", File.export(qmodel).types)
 
     def test_what_16_bits_cannot_hold_is_said(self):
-        with self.assertWarnsRegex(UserWarning, r"about .e\+06 and need more than 16 bits.*shift"):
+        with self.assertWarnsRegex(
+            UserWarning, r"about [\d.]+e\+06 and need more than 16 bits.*shift"
+        ):
             qmodel = quantize.prepare(lambda x: mlp(x, 1) + 1e6, plain(0))
         self.assertIn("warning:", str(qmodel.plan))
         self.assertEqual(port_types(File.export(qmodel)), "INT8 INT8")
