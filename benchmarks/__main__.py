@@ -12,6 +12,7 @@ from benchmarks import training_step
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tfmot_python", required=True, help="A Python with tfmot and tf_keras.")
 parser.add_argument("--contrib_python", required=True, help="A Python with TensorFlow 1.15.")
+parser.add_argument("--repeats", default="2", help="Runs of each conversion.")
 options = parser.parse_args()
 
 
@@ -24,7 +25,7 @@ tfmot = f"--tfmot_python={options.tfmot_python}"
 for threads in ("--threads=1", "--threads=0"):
     for model in training_step.MODELS:
         run("training_step", f"--model={model}", threads, tfmot)
-    run("conversion", threads, tfmot)
+    run("conversion", threads, tfmot, f"--repeats={options.repeats}")
 for model in training_step.MODELS:
     run("training_step", f"--model={model}", "--profile")
 run("contrib", "rewrite")

@@ -39,7 +39,7 @@ CLASSES = 10
 # A node belongs to the first kind whose pattern it matches.
 OP_KINDS = {
     "convolutions and products": r":\w*(Conv|MatMul|BiasAddGrad|Pool)\w*$",
-    "the optimizer": r"(^|/)SGD/",
+    "the optimizer": r"(?i)^sgd/",
     "rounding and the rest": "",
 }
 

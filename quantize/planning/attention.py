@@ -42,8 +42,8 @@ def _composed(softmax: Step) -> list[Step]:
     (x,), (y,) = softmax.tensors, softmax.outputs
     steps: list[Step] = []
 
-    def emit(kernel: str, *inputs: Operand, **attrs: bool) -> Tensor:
-        assert isinstance(like := inputs[0], Tensor)
+    def emit(kernel: str, like: Tensor, *others: Operand, **attrs: bool) -> Tensor:
+        inputs = (like, *others)
         shape = (*like.shape[:-1], 1) if attrs else like.shape
         output = Tensor(f"{y.name}#even{len(steps)}", shape)
         steps.append(softmax.replace(kernel=kernel, inputs=inputs, outputs=(output,), attrs=attrs))
