@@ -103,13 +103,15 @@ def with_headroom(plan: Plan, extremes: np.ndarray) -> np.ndarray:
     """
     bounds = extremes.copy()
     flow = Flow(plan)
-    # A logarithm needs every bit at the low end, and so may whatever reads an input.
-    logarithms = (step for step in plan.steps if step.kernel == "LOG")
-    sources = closure(logarithms, lambda s: [] if KERNELS[s.kernel].weights else flow.before(s))
-    snug = [*plan.inputs, *(x for step in sources for x in step.tensors)]
+    # A logarithm or a divisor needs every bit at the low end, and gives the end of its result's
+    # range for zero. An input has no bits to spare either.
+    tables = [step for step in plan.steps if KERNELS[step.kernel].undefined is not None]
+    tables = [step for step in tables if not _is_statistic(step.outputs[0])]
+    sources = closure(tables, lambda s: [] if KERNELS[s.kernel].weights else flow.before(s))
+    snug = [*plan.inputs, *(t for step in sources for t in (*step.tensors, *step.outputs))]
     kept = {plan.range_numbers.get(x.name) for x in snug}
     for number, places in readings(plan).items():
-        is_statistic = all(step and x.rank > 2 and x.shape[-1] == 1 for x, step in places)
+        is_statistic = all(step and _is_statistic(x) for x, step in places)
         is_spare = is_statistic or plan.ranges[number].bits == 16
         is_snug = number in kept or _is_table_input(places) or _ends_at_one(bounds[number])
         if is_spare and not is_snug:
@@ -128,6 +130,10 @@ def with_exponents_cut(plan: Plan, extremes: np.ndarray) -> np.ndarray:
                 lowest = min(np.log(peak + 1e-30), 0) - EXPONENT_DEPTH
                 bounds[number, 0] = max(bounds[number, 0], lowest)
     return bounds
+
+
+def _is_statistic(tensor: Tensor) -> bool:
+    return tensor.rank > 2 and tensor.shape[-1] == 1
 
 
 def _ends_at_one(ends: np.ndarray) -> bool:
