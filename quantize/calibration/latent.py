@@ -9,7 +9,7 @@ from quantize.kernels.expressions import Expr, call, sum_inputs
 from quantize.kernels.steps import Step
 from quantize.simulation.quantizers import weight_codes
 
-ROOM = 0.45  # In levels.
+ROOM = 0.38  # In levels.
 
 
 def latent_weights(

@@ -22,7 +22,7 @@ from quantize.planning.cover import Cover
 from quantize.planning.masks import Extremes
 from quantize.planning.norms import narrow_norms
 from quantize.planning.plan import Plan, Widened, make_plan
-from quantize.planning.prologues import fold_prologues
+from quantize.planning.prologues import fold_prologues, is_scaling
 from quantize.planning.roots import split_wide_roots
 from quantize.planning.wide_forms import deepen_log_softmaxes
 from quantize.program import Program
@@ -51,12 +51,12 @@ def calibration_of(
     damage = find_damage(stages.seen, samples, plain) if is_open else None
     result = stages.tuned(plain)
     if damage is None or (result is not plain and not damage.is_left_in(result)):
-        return result
+        return stages.marked(result)
     del result  # It holds a correction for every weight.
     cover, widened = widening.widen(damage, stages.planned, settings)
     del damage
     stages.change(cover)
-    return stages.tuned(stages.plain(widened))
+    return stages.marked(stages.tuned(stages.plain(widened)))
 
 
 class _Stages:
@@ -85,6 +85,7 @@ class _Stages:
         if is_streamlined:
             cover = deepen_log_softmaxes(narrow_norms(cover, spans), self.seen.extremes)
             cover = compose_even_softmaxes(cover, self._settings, spans)
+        self._is_rewritten = cover.steps is not self._cover.steps
         self.change(split_wide_roots(cover, spans))
         seen = self.seen
         self._wide_inputs = features.wide_inputs(
@@ -116,3 +117,14 @@ class _Stages:
 
     def tuned(self, plain: Calibration) -> Calibration:
         return best.improve(self.seen, plain, self._samples) if self._tunes else plain
+
+    def marked(self, result: Calibration) -> Calibration:
+        """Notes in the plan whether a later revision's stages have changed it."""
+        plan = result.plan
+        is_regridded = any(
+            s.input_mean or (is_scaling(s) and not s.per_channel) for s in plan.steps
+        )
+        is_changed = self._is_rewritten or plan.narrow_roots or plan.widened or is_regridded
+        if not (self._is_streamlined and is_changed):
+            return result
+        return dataclasses.replace(result, plan=dataclasses.replace(plan, is_revised=True))

@@ -15,7 +15,7 @@ from quantize.inspection.twins import Twins
 from quantize.kernels import KERNELS
 from quantize.kernels.steps import Step, Tensor
 from quantize.litert.operators import FileTensor, Operator
-from quantize.planning.cover import readers_of
+from quantize.planning.cover import producers_of, readers_of
 
 _PASSING = frozenset({"QUANTIZE", "DEQUANTIZE", "RESHAPE", "EXPAND_DIMS", "SQUEEZE", "PAD"})
 _MOST_CANDIDATES = 16
@@ -68,6 +68,7 @@ class _Pairing:
             for y in self._tensors
             if (tensor := named.get(y.name.removesuffix(":0"))) and self._fits(y, tensor)
         }
+        self._producers = producers_of(twins.cover.steps)
         self._index = collections.defaultdict(list)
         for tensor in self._file.producers:
             for spelling in {s for name in tensor.name.split(";") for s in _spellings(name)}:
@@ -122,7 +123,14 @@ class _Pairing:
     def _does(self, step: Step, tensor: FileTensor) -> bool:
         op = self._file.producers[tensor]
         is_same = op.code == step.kernel or {op.code, step.kernel} <= _PASSING
+        if is_same and step.kernel in _PASSING and "#" in tensor.name:
+            # Where a scale was folded into the next layer, a reshape holds the values before it.
+            return self._does_before(step, op.inputs[0])
         return is_same and op.code != "DEQUANTIZE" and op.activation == step.activation
+
+    def _does_before(self, step: Step, tensor: FileTensor) -> bool:
+        before = self._producers.get(step.tensors[0])
+        return before is not None and tensor in self._file.producers and self._does(before, tensor)
 
 
 def _as_read(file: tflite.File, tensor: FileTensor) -> FileTensor:

@@ -136,6 +136,7 @@ class Builder:
         self.region = region
         self.target = settings.target
         self.revision = settings.revision
+        self.is_revised = False  # Whether a rule has made steps that revision 1 would not.
         self.bits = settings.rule_for(node.name).activation_bits or settings.activation_bits
         self.nodes = [node]
         self.last = node  # The node whose outputs the rule returns.

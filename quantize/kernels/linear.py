@@ -62,9 +62,11 @@ def absorb_epilogue(b: Builder, axis: int, trailing: Sequence[int] = ()) -> Epil
     epilogue = Epilogue()
     value = b.last.output()
     passed: list[Node] = []  # Absorbed only if something that folds comes after them.
+    is_split = False
 
     def take(*nodes: Node) -> None:
         epilogue.moves += [node for node in passed if node.op != "Identity"]
+        b.is_revised |= is_split
         b.absorb(*passed, *nodes)
         passed.clear()
 
@@ -82,7 +84,7 @@ def absorb_epilogue(b: Builder, axis: int, trailing: Sequence[int] = ()) -> Epil
             axis = moved
         elif may_move and axis == -1 and (split := _split_channels(b, node, value)):
             passed.append(node)
-            trailing, may_move = split, False
+            trailing, may_move, is_split = split, False, True
         else:
             epilogue.activation, nodes = b.activation_after(value)
             if nodes:
@@ -226,7 +228,7 @@ def _matmul(node: Node, b: Builder) -> Tensor:
     x = b.move_axis(b.tensor(left), -2, -1) if adj_x else b.tensor(left)
     sizes, weights = shape_of(right)[-2:], named(right.name)
     if len(shape_of(right)) > 2:
-        weights = call("reshape", weights, known(*sizes))
+        weights, b.is_revised = call("reshape", weights, known(*sizes)), True
     weights = call("transpose", weights) if adj_y else weights
     (units,) = known(sizes[0 if adj_y else 1])
     epilogue = absorb_epilogue(b, -2 if is_swapped else -1)

@@ -34,7 +34,10 @@ _SQUARE = OneOf(
 )
 _VARIANCE = Pattern("Mean", _SQUARE, constant("axes"), name="variance")
 _PADDED = _through("Add|AddV2", _VARIANCE, "epsilon")
-_SCALE = _through("Mul", Pattern("Rsqrt", _PADDED), "gamma")
+_SCALE = OneOf(
+    Pattern("Mul", Pattern("Rsqrt", _PADDED), "gamma", name="scale"),
+    Pattern("Rsqrt", _PADDED, name="scale"),
+)
 _PRODUCT = OneOf(
     Pattern("Mul", "centred", _SCALE), Pattern("RealDiv|Div", "centred", Pattern("Sqrt", _PADDED))
 )
@@ -98,6 +101,7 @@ def _axes(match: Match) -> list[int]:
 
 
 def _lower(match: Match, root: Node, b: Builder) -> Tensor:
+    b.is_revised = True
     if "centred" in match:
         centred = b.tensor(match["centred"])
     else:

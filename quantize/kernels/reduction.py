@@ -128,6 +128,7 @@ def reduce(
         1 if i in axes else n for i, n in enumerate(x.shape) if keep_dims or i not in axes
     )
     if b.revision > 1 and all(x.shape[axis] == 1 for axis in axes):
+        b.is_revised = True
         return x if keep_dims else layout.squeeze(b, x, axes)
     if kernel == "REDUCE_ANY" and not b.has(kernel):
         none = reduce(b, "REDUCE_ALL", b.emit("LOGICAL_NOT", x), axes, keep_dims)

@@ -48,6 +48,7 @@ class Cover:
     states: int = 0
     floats: tuple[FloatNode, ...] = ()
     narrow_roots: tuple[str, ...] = ()  # The results of those RSQRT steps that 8 bits hold.
+    is_revised: bool = False  # Whether revision 1 would have given other steps or variables.
 
 
 def cover(
@@ -73,7 +74,7 @@ def cover(
         steps = islands.merged(region, steps, coverer.floats, coverer.tensor)
         steps, first, last = islands.with_edges(steps, first, last, states)
     floats = tuple(coverer.floats[node] for node in region.nodes if node in coverer.floats)
-    return Cover(steps, first, last, states, floats)
+    return Cover(steps, first, last, states, floats, is_revised=coverer.is_revised)
 
 
 def _constant_output(value: Value) -> Step:
@@ -164,6 +165,7 @@ class _Coverer:
         self.region = region
         self.settings = settings
         self.floats = floats
+        self.is_revised = False
         region.taken = set(floats)
         self._retyped = {v: t for v in region.inputs if (t := self._retyped_input(v))}
 
@@ -231,6 +233,7 @@ class _Coverer:
             try:
                 steps += self._lower(node, claim, builder)
                 self.region.taken.update(builder.nodes)
+                self.is_revised |= builder.is_revised
             except Declined as reason:
                 for declined in claim.nodes if claim else [node]:
                     self.floats[declined] = FloatNode(declined.name, declined.op, str(reason))

@@ -22,7 +22,7 @@ from quantize.planning.cover import Cover
 from quantize.planning.sensitive import Flow, is_square
 from quantize.settings import Settings
 
-# The largest scale over the median. Past this, the other channels' weights would lose a bit.
+# The largest scale over the others. Past this, the other channels' weights would lose a bit.
 SPREAD = 2.0
 _RESHAPES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE")
 
@@ -76,8 +76,14 @@ class _Folder:
         steps, scale, shift = chain
         magnitudes = np.abs(self._evaluate(scale))
         channels = max(np.size(self._evaluate(e)) for e in (scale, shift) if e is not None)
-        if not magnitudes.max() <= SPREAD * np.median(magnitudes) or not self._may_lose(chain):
+        usual, is_norm = np.median(magnitudes), self._is_normalised(step.tensors[0])
+        # Outside a norm, a small scale belongs to large values, which need their weights' bits.
+        least = usual if is_norm else magnitudes.min()
+        if not magnitudes.max() <= SPREAD * least or not (is_norm or self._is_centred(chain)):
             return {}
+        # A change of units alone costs nothing. Anything more would show beside finer activations,
+        # or in coarser weights.
+        is_free = is_norm or (channels == 1 and shift is None)
         changes: dict[Step, Step | None] = dict.fromkeys(steps)
         pending = [(steps[-1].outputs[0], step.tensors[0])]
         for old, new in pending:
@@ -91,7 +97,9 @@ class _Folder:
                     (y,) = reader.outputs
                     pending.append((y, dataclasses.replace(y, name=f"{y.name}#unscaled")))
                     changes[reader] = changed.replace(outputs=pending[-1][1:])
-                elif self._can_take(reader, channels, shift is not None):
+                elif (is_free or self._is_plain(reader)) and self._can_take(
+                    reader, channels, shift is not None
+                ):
                     changes[reader] = _folded(changed, scale, shift)
                 else:
                     return {}
@@ -142,15 +150,19 @@ class _Folder:
         shift = functools.reduce(operator.add, filter(None, shifts)) if any(shifts) else None
         return _Affine([step, *after], first.scale * second.scale, shift)
 
-    def _may_lose(self, chain: _Affine) -> bool:
-        """Without a shift that centres the data, the weights' errors meet its whole mean."""
-        x = chain.steps[0].tensors[0]
-        if chain.shift is None or self._is_normalised(x):
-            return True
-        if x not in self._samples:
-            return False
-        reach = np.abs(self._evaluate(chain.scale)) * np.ptp(self._samples[x])
+    def _is_centred(self, chain: _Affine) -> bool:
+        """Says whether the data lies near zero without the shift: weights' errors meet its mean."""
+        x = self._samples.get(chain.steps[0].tensors[0])
+        if chain.shift is None or x is None or not x.size:
+            return chain.shift is None
+        spreads = np.ptp(np.float32(x).reshape(-1, x.shape[-1] if x.ndim > 1 else 1), 0)
+        reach = np.abs(self._evaluate(chain.scale)) * spreads
         return bool((np.abs(self._evaluate(chain.shift)) <= reach).all())
+
+    def _is_plain(self, step: Step) -> bool:
+        settings, rule = self._settings, self._settings.rule_for(*step.nodes)
+        bits = rule.activation_bits or settings.activation_bits
+        return (rule.weight_bits or settings.weight_bits, bits) == (8, 8)
 
     def _is_normalised(self, x: Tensor) -> bool:
         while (step := self._flow.producers.get(x)) and step.kernel in _RESHAPES:

@@ -71,7 +71,9 @@ class QuantizedModel(DistributableModel):
         self.states = [self._add(s.name, s.initial, False) for s in program.states]
         self.calibrated_bounds = self._add("calibrated_bounds", bounds.astype(np.float32), False)
         # In logarithms, so that one learning rate suits ranges of any size.
-        self.range_stretch = self._add("range_stretch", np.zeros(bounds.shape, np.float32), True)
+        # A spare column makes every loader refuse a checkpoint of revision 1 that would not fit.
+        stretch = np.zeros((len(bounds), 2 + plan.is_revised), np.float32)
+        self.range_stretch = self._add("range_stretch", stretch, True)
         self.training_steps = self._add("training_steps", np.zeros((), np.int64), False)
         # tf.train.Checkpoint does not look into Keras's lists.
         for i, variable in enumerate([*self.parameters, *self.states]):
@@ -128,7 +130,7 @@ class QuantizedModel(DistributableModel):
 
     def _stretch(self) -> tf.Tensor:
         # One huge gradient would otherwise overflow the exponential.
-        return tf.exp(tf.clip_by_value(self.range_stretch, -_MAX_STRETCH, _MAX_STRETCH))
+        return tf.exp(tf.clip_by_value(self.range_stretch[:, :2], -_MAX_STRETCH, _MAX_STRETCH))
 
     def parameter_values(self) -> dict[str, tf.Tensor]:
         """Returns the current weights, by the names under which the plan reads them."""

@@ -95,6 +95,19 @@ class NormTest(Case):
         (y,) = Runner(qmodel.program, qmodel.plan, qmodel.parameter_values()).run([x])
         self.assertAllClose(y, model(x), atol=1e-4)
 
+    def test_a_gamma_on_one_term_alone_is_no_norm(self):
+        def lopsided(x):
+            mean, variance = tf.nn.moments(x, -1, keepdims=True)
+            root = tf.math.rsqrt(variance + 1e-5)
+            return x * (root * (3 * GAMMA)) + (BETA - mean * root)
+
+        self.exported(lopsided, rows() + 2)
+
+    def test_compare_pairs_no_layer_with_a_folded_norms_unscaled_values(self):
+        model, x = built(lambda x: L.Dense(32)(L.LayerNormalization()(x))), rows()
+        comparison = quantize.compare(model, self.exported(model, x).content, x)
+        self.assertGreater(min(layer.sqnr for layer in comparison.layers), 25)
+
     def test_a_root_of_other_values_keeps_16_bits(self):
         self.assertIn("INT16", self.exported(of_others, rows()).types)
 
@@ -167,6 +180,21 @@ class PrologueTest(Case):
         model = built(lambda x: rest(L.LayerNormalization()(x)), (4, 4, 32))
         self.assertIn("DEPTHWISE_CONV_2D", self.exported(model, rows(1, (4, 4, 32))).ops)
 
+    @parameterized.parameters(
+        ([1, 1, 1, 1], [0, 0, 0, -200], {}),
+        ([1, 1, 1, 0.03], [0, 0, 0, 0], {}),
+        ([1, 1, 1, 1], [2, 2, 2, 2], {"weight_bits": 4}),
+        ([1, 1, 1, 1], [2, 2, 2, 2], {"activation_bits": 16}),
+    )
+    def test_an_inputs_scaling_stays_where_weights_would_suffer(self, scale, shift, options):
+        model = keras.Sequential([keras.Input((6, 4)), L.Rescaling(scale, shift), L.Dense(8)])
+        x = (rows(1, (6, 4)) - np.float32(shift)) / np.float32(scale)
+        new, old = (
+            File.export(quantize.prepare(model, x, effort="fast", revision=revision, **options))
+            for revision in (2, 1)
+        )
+        self.assertGreater(sqnr(model(x), new(x)), sqnr(model(x), old(x)) - 0.1)
+
     def test_uneven_scales_stay_out_of_the_weights(self):
         model = built(lambda x: L.Dense(4)(L.LayerNormalization()(x)))
         model.layers[1].gamma.assign(np.geomspace(0.01, 10, 32))
@@ -220,3 +248,16 @@ class CheckpointTest(Case):
         with self.assertRaisesRegex(ValueError, "revision=1"):
             qmodel.load_weights(FIXTURES / "revision_1.weights.h5")
         self.assertAllClose(qmodel.get_weights(), before, atol=0)
+
+    def test_only_a_plan_that_has_changed_refuses_an_earlier_checkpoint(self):
+        prefix = pathlib.Path(self.get_temp_dir(), "checkpoint")
+
+        def resume(function):
+            model, x = built(function, (2, 2, 64)), rows(1, (2, 2, 64))
+            old, new = (quantize.prepare(model, x, effort="fast", revision=n) for n in (1, 2))
+            tf.train.Checkpoint(model=old).write(prefix)
+            tf.train.Checkpoint(model=new).read(prefix).assert_consumed()
+
+        resume(L.Conv2D(4, 1))
+        with self.assertRaisesRegex(ValueError, "incompatible"):
+            resume(L.BatchNormalization())  # As many ranges, but one grid for its scales.
