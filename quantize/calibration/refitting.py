@@ -18,6 +18,7 @@ from quantize.calibration.tuning import CORRECTION, Tuning
 from quantize.kernels.expressions import sum_inputs
 from quantize.kernels.steps import Step
 from quantize.kernels.table import ACTIVATIONS, compute
+from quantize.planning.cover import readers_of
 from quantize.planning.plan import Plan
 
 MAX_ROWS = 2**14
@@ -26,6 +27,7 @@ MAX_INPUTS = 4608  # For error feedback, whose cost grows with the cube of a lay
 # 8-bit weights add little error, so only the cheapest layers get it, up to this much work.
 WORK_AT_8_BITS = 2**34
 SLIGHT = 1 / 8  # In steps of the output, whose own rounding is over twice that.
+_RECTIFIERS = frozenset({"RELU", "RELU6", "HARD_SWISH", "GELU", "LEAKY_RELU", "PRELU"})
 
 Places = list[np.ndarray]  # Rows of each batch's output.
 
@@ -49,6 +51,7 @@ class Refitter:
         self._random = np.random.default_rng(0)
         self._changes: dict[Step, _Change] = {}
         self._users = {s: steps for steps in weight_users(plan).values() for s in steps}
+        self._readers = readers_of(plan.steps)
         self._worthwhile = self._choose_layers(kept)
 
     def _weights(self, step: Step) -> np.ndarray:
@@ -124,7 +127,8 @@ class Refitter:
         correction = np.float32(0)
         if is_alone:
             errors = [(a - b)[None] for a, b in zip(wanted, self._rows(sums, places))]
-            correction = np.nan_to_num(regression.bias_correction(errors).ravel())
+            is_active = [rows[None] > 0 for rows in wanted] if self._is_rectified(step) else None
+            correction = np.nan_to_num(regression.bias_correction(errors, is_active).ravel())
             if correction.any():
                 change.bias = correction + (0 if change.bias is None else change.bias)
         if change.bias is not None and not self._is_worth_a_bias(step, change.bias):
@@ -135,6 +139,12 @@ class Refitter:
             simulator.values[y.name] = simulator.quantize(y, activate(sums.pop(0) + correction))
         self._exact.release(step)
         self._simulated.release(step)
+
+    def _is_rectified(self, step: Step) -> bool:
+        """Says whether a layer's negative results count for little."""
+        readers = {reader.kernel for reader in self._readers.get(step.outputs[0], ())}
+        is_gated = readers == {"LOGISTIC", "MUL"} or (bool(readers) and readers <= _RECTIFIERS)
+        return self._plan.settings.revision > 1 and (step.activation in _RECTIFIERS or is_gated)
 
     def _is_worth_a_bias(self, step: Step, change: np.ndarray) -> bool:
         """A dense layer without a bias stores none, so a slight correction does not get it one."""

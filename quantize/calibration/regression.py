@@ -16,6 +16,7 @@ from quantize.kernels.steps import Step
 
 Pair = Sequence[np.ndarray]
 PRUNED = 0.2  # With this share of zeros, a layer was pruned on purpose.
+IDLE_WEIGHT = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +46,19 @@ def _confirmed(predicted: np.ndarray, errors: np.ndarray) -> float:
     )
 
 
-def bias_correction(errors: Pair) -> np.ndarray:
-    mean = _mean(errors[0], _trust(errors[0]))
-    return mean * _confirmed(mean, errors[1])
+def bias_correction(errors: Pair, is_active: Pair | None = None) -> np.ndarray:
+    """`is_active` says which errors pass the activation. The others count for little.
+
+    A channel that is mostly far below zero errs most down there. Correcting that would shift its
+    few active values instead, and the next layers' corrections would grow without end.
+    """
+    if is_active is None:
+        mean = _mean(errors[0], _trust(errors[0]))
+        return mean * _confirmed(mean, errors[1])
+    fitted, held = (np.where(part, np.float32(1), np.float32(IDLE_WEIGHT)) for part in is_active)
+    trust = _trust(errors[0]) * fitted
+    mean = np.sum(errors[0] * trust, 1, keepdims=True) / trust.sum(1, keepdims=True)
+    return mean * _confirmed(mean * np.sqrt(held), errors[1] * np.sqrt(held))
 
 
 def fit_weights(

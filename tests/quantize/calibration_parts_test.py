@@ -70,6 +70,12 @@ class RoundingTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllClose(regression.bias_correction([offset, offset])[0, 0], [1] * 3, atol=0.1)
         self.assertAllEqual(regression.bias_correction([offset, -offset])[0, 0], [0] * 3)
 
+    def test_errors_that_the_activation_hides_count_for_little(self):
+        is_active = normal(1, 400, 3) > 0
+        errors = np.where(is_active, 0, 1).astype(np.float32)
+        plain = regression.bias_correction([errors] * 2)
+        self.assertAllLess(regression.bias_correction([errors] * 2, [is_active] * 2) / plain, 0.35)
+
 
 class RangeTest(tf.test.TestCase):
     def test_a_summary_is_bounded_and_has_exact_extremes(self):
