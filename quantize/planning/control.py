@@ -15,13 +15,13 @@ from graph_transforms.graph import Graph, Node, Value, reachable
 
 _PROBE_SIZE = 7
 _SIZED_BY_DATA = re.compile(
-    r"Where|Unique.*|NonMaxSuppression.*|DynamicPartition|ListDiff|Decode.*|Segment.*|.*Bincount|"
-    r"StringSplit.*|Ragged.*|CTC.*Decoder"
+    r"Where|Unique.*|NonMaxSuppression.*|DynamicPartition|ListDiff|Decode.*|Segment.*|"
+    r"(?!Dense).*Bincount|StringSplit.*|Ragged.*|CTC.*Decoder"
 )
 # The ops whose result's shape is read from integer operands.
 _SIZED_BY_OPERAND = re.compile(
     r"Reshape|(Strided)?Slice|Range|LinSpace|Fill|Tile|(Mirror)?Pad(V2)?|Resize.*|BroadcastTo|"
-    r"TopKV2|SplitV|Tensor(List|Array).*"
+    r"TopKV2|SplitV|Tensor(List|Array).*|DenseBincount"
 )
 
 
