@@ -1,4 +1,4 @@
-"""Runs every speed benchmark, with one thread and with all. It takes about an hour on two cores.
+"""Runs every speed benchmark, with one thread and with all. It takes 45 minutes on two cores.
 
 python -m benchmarks --tfmot_python=ENV/bin/python --contrib_python=ENV/bin/python
 """

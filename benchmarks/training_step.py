@@ -144,7 +144,10 @@ def measure() -> dict[str, np.ndarray]:
 
 
 def profile() -> None:
-    """Prints the milliseconds of each kind of op. What they leave of the step is dispatch."""
+    """Prints the milliseconds of each kind of op. What they leave of the step is dispatch.
+
+    Large convolutions take longer under the profiler, so the parts may add up to more.
+    """
     import tensorflow as tf
     from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
@@ -166,9 +169,8 @@ def profile() -> None:
     kinds = dict.fromkeys(OP_KINDS, 0.0)
     for name, spent in least.items():
         kinds[next(k for k, pattern in OP_KINDS.items() if re.search(pattern, name))] += spent
-    kinds[f"dispatch of {len(least):,} ops"] = whole - sum(least.values())
-    shares = ", ".join(f"{kind} {spent / whole:.0%}" for kind, spent in kinds.items())
-    print(f"{_MODEL.value}, {whole:.0f} ms: {shares}")
+    parts = ", ".join(f"{kind} {spent:.1f}" for kind, spent in kinds.items())
+    print(f"{_MODEL.value}, {whole:.0f} ms and {len(least):,} ops: {parts}")
 
 
 def _spread(values: np.ndarray, digits: int) -> str:
