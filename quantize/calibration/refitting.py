@@ -208,10 +208,10 @@ class Refitter:
     def _rewritten(self, tuning: Tuning) -> Plan:
         steps, shared = [], {}
         for step in self._plan.steps:
-            change, old = self._changes.get(step, _Change()), step
+            change = self._changes.get(step, _Change())
             correction = change.bias
             if change.weights is not None and change.scales is not None:
-                source = self._weights(old)
+                source = self._weights(step)
                 floats = latent.latent_weights(step, change.weights, change.scales, source)
                 if change.means is not None:
                     step = latent.centred(step, source, change.means, tuning)

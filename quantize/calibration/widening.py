@@ -17,7 +17,7 @@ from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.expressions import Expr
 from quantize.kernels.steps import Step, Tensor
 from quantize.planning import wide_forms
-from quantize.planning.cover import Cover
+from quantize.planning.cover import Cover, replaced
 from quantize.planning.masks import Extremes
 from quantize.planning.plan import Plan, Widened
 from quantize.settings import Settings
@@ -73,7 +73,7 @@ class _Search:
         }
         self._extremes = seen.extremes
         if forms := self._forms | self._splits:
-            parts = observation.observe_again(seen, wide_forms.replaced(cover, forms), samples)
+            parts = observation.observe_again(seen, replaced(cover, forms), samples)
             parts.runner.forget_weights()
             self._extremes = parts.extremes | seen.extremes
 
@@ -117,7 +117,7 @@ class _Search:
         forms |= {step: form for step, form in self._splits.items() if step.inputs[1] in wide}
         steps = frozenset(part for s in cover.steps if s in wide for part in forms.get(s, [s]))
         ports = frozenset(t for t in (*cover.inputs, *cover.outputs) if t in wide)
-        return wide_forms.replaced(cover, forms), Widened(steps, ports)
+        return replaced(cover, forms), Widened(steps, ports)
 
     def planned(self, wide: Collection[Unit]) -> tuple[Plan, np.ndarray]:
         cover, widened = self.applied(wide)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from graph_transforms import affine
 from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import Pattern
-from quantize.kernels import linear
+from quantize.kernels import linear, signs
 from quantize.kernels.builder import Builder, Claim, Declined, lowers, recognises, shape_of
 from quantize.kernels.expressions import Expr, call, literal
 from quantize.kernels.steps import Operand, Tensor
@@ -106,43 +106,13 @@ def _squared_difference(node: Node, b: Builder) -> Tensor:
     return b.emit("MUL", difference, difference)
 
 
-_POSITIVE = frozenset(
-    {
-        "Sqrt",
-        "Exp",
-        "Sigmoid",
-        "Softplus",
-        "Abs",
-        "Square",
-        "Relu",
-        "Relu6",
-        "ZerosLike",
-        "OnesLike",
-    }
-)
-_KEEP_SIGN = frozenset({"Sum", "Mean", "Max", "Reshape", "ExpandDims", "Squeeze", "Identity"})
-
-
-def _is_never_negative(node: Node, depth: int = 8) -> bool:
-    if node.op == "Const":
-        return bool((node.attr("value") >= 0).all())
-    if node.op in _POSITIVE or (node.op == "Cast" and node.attr("SrcT") == tf.bool):
-        return True
-    signs = (depth > 0 and _is_never_negative(x.node, depth - 1) for x in node.inputs)
-    if node.op in _KEEP_SIGN:
-        return next(signs)
-    if node.op in ("Select", "SelectV2"):
-        return all(list(signs)[1:])
-    return any(signs) if node.op == "Maximum" else node.op in ("Add", "AddV2", "Mul") and all(signs)
-
-
 def _inverse_factors(b: Builder, value: Value) -> list[Tensor]:
     """Returns tensors whose product is 1 / value. LiteRT's DIV stops the program at a zero.
 
     Each spans only the square root of the inverse's range, so they are applied one by one.
     """
     x = b.tensor(value)
-    if _is_never_negative(value.node):
+    if signs.is_never_negative(value.node, signs.OF_DIVISORS):
         return [b.emit("RSQRT", x)] * 2
     root = b.emit("RSQRT", b.emit("ABS", x))
     sign = b.emit("MUL", b.emit("MUL", x, root), root)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from quantize.kernels.expressions import vector
 from quantize.kernels.steps import Operand, Step, Tensor
 from quantize.planning import faint
-from quantize.planning.cover import Cover
+from quantize.planning.cover import Cover, replaced
 from quantize.planning.norms import NARROW
 from quantize.planning.sensitive import Flow
 from quantize.settings import Settings
@@ -32,10 +32,9 @@ def compose_even_softmaxes(cover: Cover, settings: Settings, spans: Mapping[str,
     parts = {s: _composed(s) for s in faint.probabilities(Flow(cover), spans) if is_even(s)}
     if not parts:
         return cover
-    steps = tuple(part for step in cover.steps for part in parts.get(step, [step]))
     roots = (s for step in cover.steps for s in parts.get(step, ()) if s.kernel == "RSQRT")
     narrow_roots = (*cover.narrow_roots, *(root.outputs[0].name for root in roots))
-    return dataclasses.replace(cover, steps=steps, narrow_roots=narrow_roots)
+    return dataclasses.replace(replaced(cover, parts), narrow_roots=narrow_roots)
 
 
 def _composed(softmax: Step) -> list[Step]:

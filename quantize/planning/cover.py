@@ -269,6 +269,12 @@ class _Coverer:
         return [step.renamed(names).replace(nodes=nodes) for step in builder.steps]
 
 
+def replaced(cover: Cover, forms: Mapping[Step, Sequence[Step]]) -> Cover:
+    """Puts each form in its step's place. With no forms, it returns the cover itself."""
+    steps = tuple(part for step in cover.steps for part in forms.get(step, [step]))
+    return dataclasses.replace(cover, steps=steps) if forms else cover
+
+
 def readers_of(steps: Sequence[Step]) -> Mapping[Tensor, list[Step]]:
     readers = collections.defaultdict(list)
     for step in steps:

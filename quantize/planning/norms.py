@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from quantize.kernels.expressions import Expr, literal
 from quantize.kernels.steps import Operand, Step, Tensor
-from quantize.planning.cover import Cover
+from quantize.planning.cover import Cover, replaced
 from quantize.planning.sensitive import Flow, closure, is_square
 
 # The greatest variance over the least. At this ratio, rounding the variance harms the faintest
@@ -73,16 +73,14 @@ def narrow_norms(cover: Cover, spans: Mapping[str, float]) -> Cover:
             changes.update({old: [] for old in norm if old})
             changes[norm.product] = _in_two_passes(norm, most / math.sqrt(ratio))
             narrow += [new for new in changes[norm.product] if new.kernel == "RSQRT"]
-    steps = tuple(new for step in cover.steps for new in changes.get(step, [step]))
-    return dataclasses.replace(
-        cover,
-        steps=steps if changes else cover.steps,
-        narrow_roots=tuple(step.outputs[0].name for step in narrow),
-    )
+    narrow_roots = tuple(step.outputs[0].name for step in narrow)
+    return dataclasses.replace(replaced(cover, changes), narrow_roots=narrow_roots)
 
 
 def statistics(cover: Cover) -> list[Tensor]:
     """Returns the narrow roots, with the sums before them and the factors after them."""
+    if not cover.narrow_roots:
+        return []
     flow, narrow = Flow(cover), set(cover.narrow_roots)
     roots = [step for step in cover.steps if step.outputs[0].name in narrow]
 

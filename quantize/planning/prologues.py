@@ -18,7 +18,7 @@ import numpy as np
 from quantize.kernels import KERNELS
 from quantize.kernels.expressions import Evaluator, Expr, call, literal
 from quantize.kernels.steps import Step, Tensor
-from quantize.planning.cover import Cover
+from quantize.planning.cover import Cover, replaced
 from quantize.planning.sensitive import Flow, is_square
 from quantize.settings import Settings
 
@@ -45,12 +45,11 @@ def fold_prologues(
     """`detours` names the nodes at which training adds something, so their steps must stay.
     `batch` has some samples of each input."""
     folder = _Folder(cover, settings, evaluate, detours, dict(zip(cover.inputs, batch)))
-    changes: dict[Step, Step | None] = {}
+    changes: dict[Step, list[Step]] = {}
     for step in cover.steps:
         found = folder.changes_for(step)
         changes.update(found if changes.keys().isdisjoint(found) else {})
-    steps = filter(None, (changes.get(step, step) for step in cover.steps))
-    return dataclasses.replace(cover, steps=tuple(steps)) if changes else cover
+    return replaced(cover, changes)
 
 
 class _Folder:
@@ -69,7 +68,7 @@ class _Folder:
         self._made = {tensor.name for tensor in (*cover.inputs, *self._flow.producers)}
         self._needed = {*self._uses, *(y.name for y in cover.outputs)}
 
-    def changes_for(self, step: Step) -> dict[Step, Step | None]:
+    def changes_for(self, step: Step) -> dict[Step, list[Step]]:
         """Returns what the step and those after it become, or nothing if it cannot be folded."""
         if not (chain := self._chain(step)):
             return {}
@@ -84,7 +83,7 @@ class _Folder:
         # A change of units alone costs nothing. Anything more would show beside finer activations,
         # or in coarser weights.
         is_free = is_norm or (channels == 1 and shift is None)
-        changes: dict[Step, Step | None] = dict.fromkeys(steps)
+        changes: dict[Step, list[Step]] = {folded: [] for folded in steps}
         pending = [(steps[-1].outputs[0], step.tensors[0])]
         for old, new in pending:
             if old.name in self._needed or (channels > 1 and old.shape[-1] != channels):
@@ -96,11 +95,11 @@ class _Folder:
                 if self._passes_on(reader, shift is not None):
                     (y,) = reader.outputs
                     pending.append((y, dataclasses.replace(y, name=f"{y.name}#unscaled")))
-                    changes[reader] = changed.replace(outputs=pending[-1][1:])
+                    changes[reader] = [changed.replace(outputs=pending[-1][1:])]
                 elif (is_free or self._is_plain(reader)) and self._can_take(
                     reader, channels, shift is not None
                 ):
-                    changes[reader] = _folded(changed, scale, shift)
+                    changes[reader] = [_folded(changed, scale, shift)]
                 else:
                     return {}
         return changes

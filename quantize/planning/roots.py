@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from quantize.kernels.expressions import literal
 from quantize.kernels.steps import Operand, Step, Tensor
-from quantize.planning.cover import Cover
+from quantize.planning.cover import Cover, replaced
 
 # The table has an entry for every 128th code. Below 1/64 of the range it is off by half a percent,
 # and below 1/256 by any amount.
@@ -29,14 +29,8 @@ def is_wide(step: Step, spans: Mapping[str, float], ratio: float = RESOLVED) -> 
 
 def split_wide_roots(cover: Cover, spans: Mapping[str, float]) -> Cover:
     """Returns the cover itself if no step needs splitting. Otherwise observe the result anew."""
-    steps: list[Step] = []
-    for step in cover.steps:
-        if is_wide(step, spans):
-            steps += _split(step, spans[step.tensors[0].name] / RESOLVED)
-        else:
-            steps.append(step)
-    is_same = len(steps) == len(cover.steps)
-    return cover if is_same else dataclasses.replace(cover, steps=tuple(steps))
+    wide = (step for step in cover.steps if is_wide(step, spans))
+    return replaced(cover, {s: _split(s, spans[s.tensors[0].name] / RESOLVED) for s in wide})
 
 
 def _split(root: Step, knee: float) -> list[Step]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from quantize.kernels import KERNELS
 from quantize.kernels.expressions import call, literal, vector
 from quantize.kernels.steps import Operand, Step, Tensor
 from quantize.kernels.table import compute
-from quantize.planning.cover import Cover
+from quantize.planning.cover import Cover, replaced
 from quantize.planning.masks import Extremes
 from quantize.planning.prologues import is_scaling
 from quantize.planning.sensitive import Flow, closure
@@ -77,12 +76,6 @@ class _Form:
     def finished(self) -> list[Step]:
         *parts, last = self._steps
         return [*parts, last.replace(outputs=self.step.outputs, activation=self.step.activation)]
-
-
-def replaced(cover: Cover, forms: Mapping[Step, Sequence[Step]]) -> Cover:
-    """Returns the cover itself if there are no forms. Otherwise observe the result anew."""
-    steps = tuple(part for step in cover.steps for part in forms.get(step, [step]))
-    return dataclasses.replace(cover, steps=steps) if forms else cover
 
 
 def deepen_log_softmaxes(cover: Cover, extremes: Extremes) -> Cover:
