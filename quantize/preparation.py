@@ -10,15 +10,18 @@ from typing import Any
 from graph_transforms import shapes
 from graph_transforms.graph import Graph
 from quantize import sources
-from quantize.calibration import observation, trained, widths
+from quantize.analysis import observation
+from quantize.calibration import imported_ranges
 from quantize.calibration.stages import calibration_of
 from quantize.data import Samples, collect
+from quantize.ir.graph import LoweredGraph
+from quantize.ir.program import Program
 from quantize.litert.converter import refuse_unconvertible
-from quantize.planning.cover import Cover, cover, refuse_floats
-from quantize.program import Program
-from quantize.settings import REVISION, Rules, Settings, check_choice, read_rules
+from quantize.passes.lowering.lower import lower, refuse_floats
+from quantize.passes.precision.weight_bits import learn_scales
+from quantize.settings import Rules, Settings, check_choice, read_rules
+from quantize.simulation.executor import input_tensors, output_tensors
 from quantize.simulation.model import QuantizedModel
-from quantize.simulation.runner import input_tensors, output_tensors
 
 EXAMPLES = 4
 
@@ -42,7 +45,6 @@ def prepare(
     max_samples: int = 1024,
     custom_objects: Mapping[str, Any] | None = None,
     schedule: Any = None,
-    revision: int = REVISION,
 ) -> QuantizedModel:
     """Returns a Keras model that simulates `model` in integers, calibrated on `data`.
 
@@ -51,7 +53,7 @@ def prepare(
     """
     check_choice("effort", effort, ["best", "fast"])
     settings = Settings(
-        weight_bits, activation_bits, per_channel, target, read_rules(rules), allow_float, revision
+        weight_bits, activation_bits, per_channel, target, read_rules(rules), allow_float
     )
     collected = None if data is None else collect(data, max_samples)
     program = sources.load(
@@ -65,16 +67,16 @@ def prepare(
         custom_objects=custom_objects,
     )
     if collected is None:
-        program, steps = cover_program(program, settings)
-        refuse_floats(steps.floats, settings)
-        plan, bounds = trained.without_data(program, steps, settings)
-        qmodel = QuantizedModel(program, plan, bounds, trained.sample_shapes(program))
+        program, lowered = lower_program(program, settings)
+        refuse_floats(lowered.floats, settings)
+        plan, bounds = imported_ranges.without_data(program, lowered, settings)
+        qmodel = QuantizedModel(program, plan, bounds, imported_ranges.sample_shapes(program))
     else:
         samples = collected.fit_to(program.inputs, program.batch_size)
-        program, steps = cover_program(program, settings, [x.shape[1:] for x in samples.inputs])
-        refuse_floats(steps.floats, settings)
-        refuse_unconvertible(program, steps, settings, samples)
-        qmodel = calibrate(program, steps, settings, samples, effort, schedule is not None)
+        program, lowered = lower_program(program, settings, [x.shape[1:] for x in samples.inputs])
+        refuse_floats(lowered.floats, settings)
+        refuse_unconvertible(program, lowered, settings, samples)
+        qmodel = calibrate(program, lowered, settings, samples, effort, schedule is not None)
     if qmodel.plan.warning:
         warnings.warn(qmodel.plan.warning, stacklevel=2)
     if schedule is not None:
@@ -82,34 +84,34 @@ def prepare(
     return qmodel
 
 
-def cover_program(
+def lower_program(
     program: Program, settings: Settings, sample_shapes: Sequence[tuple[int, ...]] | None = None
-) -> tuple[Program, Cover]:
+) -> tuple[Program, LoweredGraph]:
     """Covers a program. Open sizes stay open, unless binding them leaves less in float."""
     graph = Graph(program.graph_def)
     shapes.infer(graph)
     ends = input_tensors(program), output_tensors(program)
-    steps = cover(graph, *ends, settings, len(program.states))
+    lowered = lower(graph, *ends, settings, len(program.states))
     is_open = any(None in port.shape[1:] for port in program.inputs)
-    if sample_shapes and is_open and not all(node.is_requested for node in steps.floats):
-        bound = cover_program(sources.specialize(program, sample_shapes), settings)
-        if len(bound[1].floats) < len(steps.floats):
+    if sample_shapes and is_open and not all(node.is_requested for node in lowered.floats):
+        bound = lower_program(sources.specialize(program, sample_shapes), settings)
+        if len(bound[1].floats) < len(lowered.floats):
             return bound
-    return program, steps
+    return program, lowered
 
 
 def calibrate(
     program: Program,
-    steps: Cover,
+    lowered: LoweredGraph,
     settings: Settings,
     samples: Samples,
     effort: str = "best",
     from_scratch: bool = False,
 ) -> QuantizedModel:
-    """Plans a cover, and sets its ranges from the samples. The best effort also tunes weights."""
+    """Plans a graph, and sets its ranges from the samples. The best effort also tunes weights."""
     samples = samples if program.states else observation.without_outliers(samples)
-    result = calibration_of(program, steps, settings, samples, effort, from_scratch)
-    plan = widths.learn_scales(result.plan, result.tuning)
+    result = calibration_of(program, lowered, settings, samples, effort, from_scratch)
+    plan = learn_scales(result.plan, result.tuning)
     examples = dataclasses.replace(
         samples, inputs=tuple(x[:EXAMPLES].copy() for x in samples.inputs), labels=None
     )

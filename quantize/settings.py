@@ -17,7 +17,6 @@ TARGETS = ("litert", "tflite-micro", "ethos-u")
 WEIGHT_BITS = range(2, 9)  # Stored packed up to 4 bits where the target reads that, else in bytes.
 ACTIVATION_BITS = (8, 16)
 RECIPE_VERSION = 1
-REVISION = 2
 
 
 def check_choice(what: str, value: Any, choices: Iterable[Any]) -> None:
@@ -74,8 +73,9 @@ class Settings:
     target: str = "litert"
     rules: tuple[Rule, ...] = ()
     allow_float: bool = False
-    # A checkpoint holds a plan's variables but not the plan, so earlier plans can still be made.
-    revision: int = REVISION
+    # Whether the source's own ops go on computing, as in a `tf.Session` graph. Lowering then uses
+    # no pattern whose tensors have no place in that graph.
+    in_place: bool = False
 
     def __post_init__(self) -> None:
         check_choice("weight_bits", self.weight_bits, WEIGHT_BITS)
@@ -83,7 +83,6 @@ class Settings:
         check_choice("per_channel", self.per_channel, [True, False])
         check_choice("target", self.target, TARGETS)
         check_choice("allow_float", self.allow_float, [True, False])
-        check_choice("revision", self.revision, range(1, REVISION + 1))
 
     def rule_for(self, *names: str) -> Rule:
         """Returns the first rule that matches any of a layer's node names, or an empty one."""

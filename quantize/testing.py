@@ -7,7 +7,7 @@ from typing import Any
 
 from quantize.data import collect
 from quantize.inspection import comparison, tflite
-from quantize.inspection.twins import Twins
+from quantize.inspection.paired_runs import PairedRun
 from quantize.simulation.model import QuantizedModel
 
 Path = str | os.PathLike[str]
@@ -41,9 +41,9 @@ def assert_matches_simulation(
     """
     program = qmodel.program
     samples = collect(data, max_samples).fit_to(program.inputs, program.batch_size)
-    twins = Twins(program, qmodel.plan, tflite.File(path), samples, qmodel.runner())
-    for score, tensor in zip(comparison.measure(twins).outputs, twins.outputs):
-        stored = twins.file.before_dequantize(tensor)
+    pair = PairedRun(program, qmodel.plan, tflite.File(path), samples, qmodel.executor())
+    for score, tensor in zip(comparison.measure(pair).outputs, pair.outputs):
+        stored = pair.file.before_dequantize(tensor)
         if stored.is_quantized:
             steps = score.mean_gap / (float(stored.scale[0]) * 2 ** (tflite.bits_of(stored) - 8))
         elif tflite.is_float(stored):
@@ -52,7 +52,7 @@ def assert_matches_simulation(
             steps = 100 * (score.changed or 0)
         if not steps <= max_steps:
             raise AssertionError(
-                f"The output {score.name!r} of {twins.file.path} is on average {steps:.2f} steps "
+                f"The output {score.name!r} of {pair.file.path} is on average {steps:.2f} steps "
                 f"from the simulation, where {max_steps:g} is allowed."
             )
 

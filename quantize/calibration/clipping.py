@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from quantize.calibration.logits import logit_bounds
-from quantize.calibration.summaries import Summaries, Summary
+from quantize.analysis.summaries import Summaries, Summary
+from quantize.ir.graph import closure
+from quantize.ir.ops import Op, Tensor
+from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS
-from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import compute
-from quantize.planning.plan import Plan
-from quantize.planning.sensitive import Flow, closure
+from quantize.passes.logit_centring import logit_bounds
 
 # Kernels that flatten out, so that clipping their input there costs nothing.
 _SATURATING = frozenset(
@@ -36,24 +36,24 @@ CLIPPING_WEIGHT = 0.6
 RECORDS = ((0.2, 0.5), (0.85, 0.35), (2.1, 0.15))
 BINS = 512
 
-Reading = tuple[Tensor, Step | None]  # None stands for the user, who reads an output.
+Reading = tuple[Tensor, Op | None]  # None stands for the user, who reads an output.
 
 
 def readings(plan: Plan) -> dict[int, list[Reading]]:
     """Returns, for each range that is not fixed, the places where values leave it."""
     found = collections.defaultdict(list)
-    for step in plan.steps:
-        passes_on = KERNELS[step.kernel].keeps_range and all(y.is_real for y in step.outputs)
-        for x in step.tensors:
+    for op in plan.ops:
+        passes_on = KERNELS[op.kernel].keeps_range and all(y.is_real for y in op.outputs)
+        for x in op.tensors:
             if x.is_real and not passes_on:
-                found[plan.range_numbers[x.name]].append((x, step))
+                found[plan.range_numbers[x.name]].append((x, op))
     for y in plan.outputs:
         if y.is_real:
             found[plan.range_numbers[y.name]].append((y, None))  # type: ignore[arg-type]
     # The samples need not use every row of a table, nor the largest integers.
-    for step in plan.steps:
-        if step.kernel.startswith(("GATHER", "FROM_INTEGER")) and step.outputs[0].is_real:
-            found.pop(plan.range_numbers[step.outputs[0].name], None)
+    for op in plan.ops:
+        if op.kernel.startswith(("GATHER", "FROM_INTEGER")) and op.outputs[0].is_real:
+            found.pop(plan.range_numbers[op.outputs[0].name], None)
     return {n: list(places) for n, places in found.items() if not plan.ranges[n].fixed}
 
 
@@ -64,31 +64,29 @@ def tolerates_clipping(places: Sequence[Reading]) -> bool:
 def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.ndarray:
     """Returns new bounds. Those of ranges with a tensor that has no summary stay."""
     bounds = extremes.copy()
-    ranked = {plan.range_numbers.get(s.tensors[0].name) for s in plan.steps if s.kernel in _RANKING}
-    routed = {
-        plan.range_numbers.get(s.tensors[0].name) for s in plan.steps if s.kernel == "TOPK_V2"
-    }
+    ranked = {plan.range_numbers.get(s.tensors[0].name) for s in plan.ops if s.kernel in _RANKING}
+    routed = {plan.range_numbers.get(s.tensors[0].name) for s in plan.ops if s.kernel == "TOPK_V2"}
     for number, places in readings(plan).items():
         if not all(x.name in summaries for x, _ in places):
             continue
         seen = [summaries[x.name] for x in dict.fromkeys(x for x, _ in places)]
         if _ends_at_one(extremes[number]) and all(np.isin(s.rows, (-1, 0, 1)).all() for s in seen):
             continue
-        steps = [step for _, step in places]
-        is_smooth = tolerates_clipping([(x, step) for x, step in places if step])
+        ops = [op for _, op in places]
+        is_smooth = tolerates_clipping([(x, op) for x, op in places if op])
         if plan.ranges[number].bits == 16:
             has_room = plan.widened or not is_smooth or _is_table_input(places)
             bounds[number] *= 1 if has_room else WIDE_HEADROOM
-        elif all(step and step.kernel == "SOFTMAX" for step in steps):
-            # A router's runner-up counts, however small its probability.
-            is_routed = any(s and plan.range_numbers[s.outputs[0].name] in routed for s in steps)
+        elif all(op and op.kernel == "SOFTMAX" for op in ops):
+            # A router's executor-up counts, however small its probability.
+            is_routed = any(s and plan.range_numbers[s.outputs[0].name] in routed for s in ops)
             if not is_routed and all(summary.rows.shape[1] > 1 for summary in seen):
                 lows, highs = zip(*map(logit_bounds, seen))
                 bounds[number] = min(lows), max(highs)
         elif is_smooth:
-            only = steps[0] if len(steps) == 1 else None
+            only = ops[0] if len(ops) == 1 else None
             effect = _effect(only) if only and only.kernel in _SATURATING else lambda x: x
-            may_clip = all(step and not _is_ranked(step, plan, ranked) for step in steps)
+            may_clip = all(op and not _is_ranked(op, plan, ranked) for op in ops)
             bounds[number] = _least_error(seen, effect, may_clip)
     if plan.widened:  # Its widths were chosen with nothing clipped, and its tails are heavy.
         lows, highs = np.stack([bounds, extremes]).T
@@ -102,16 +100,16 @@ def with_headroom(plan: Plan, extremes: np.ndarray) -> np.ndarray:
     A model that needed widening has heavy tails, and a clipped statistic spoils its whole row.
     """
     bounds = extremes.copy()
-    flow = Flow(plan)
+    graph = plan
     # A logarithm or a divisor needs every bit at the low end, and gives the end of its result's
     # range for zero. An input has no bits to spare either.
-    tables = [step for step in plan.steps if KERNELS[step.kernel].undefined is not None]
-    tables = [step for step in tables if not _is_statistic(step.outputs[0])]
-    sources = closure(tables, lambda s: [] if KERNELS[s.kernel].weights else flow.before(s))
-    snug = [*plan.inputs, *(t for step in sources for t in (*step.tensors, *step.outputs))]
+    tables = [op for op in plan.ops if KERNELS[op.kernel].undefined is not None]
+    tables = [op for op in tables if not _is_statistic(op.outputs[0])]
+    sources = closure(tables, lambda s: [] if KERNELS[s.kernel].weights else graph.before(s))
+    snug = [*plan.inputs, *(t for op in sources for t in (*op.tensors, *op.outputs))]
     kept = {plan.range_numbers.get(x.name) for x in snug}
     for number, places in readings(plan).items():
-        is_statistic = all(step and _is_statistic(x) for x, step in places)
+        is_statistic = all(op and _is_statistic(x) for x, op in places)
         is_spare = is_statistic or plan.ranges[number].bits == 16
         is_snug = number in kept or _is_table_input(places) or _ends_at_one(bounds[number])
         if is_spare and not is_snug:
@@ -122,11 +120,11 @@ def with_headroom(plan: Plan, extremes: np.ndarray) -> np.ndarray:
 def with_exponents_cut(plan: Plan, extremes: np.ndarray) -> np.ndarray:
     """Drops the low end of what only EXP reads, as far as that gives zero at any width."""
     bounds = extremes.copy()
-    if any(step.kernel == "EXP" for step in plan.steps):
+    if any(op.kernel == "EXP" for op in plan.ops):
         for number, places in readings(plan).items():
-            steps = [step for _, step in places if step and step.kernel == "EXP"]
-            if len(steps) == len(places):
-                peak = max(extremes[plan.range_numbers[s.outputs[0].name], 1] for s in steps)
+            ops = [op for _, op in places if op and op.kernel == "EXP"]
+            if len(ops) == len(places):
+                peak = max(extremes[plan.range_numbers[s.outputs[0].name], 1] for s in ops)
                 lowest = min(np.log(peak + 1e-30), 0) - EXPONENT_DEPTH
                 bounds[number, 0] = max(bounds[number, 0], lowest)
     return bounds
@@ -142,16 +140,16 @@ def _ends_at_one(ends: np.ndarray) -> bool:
 
 
 def _is_table_input(places: Sequence[Reading]) -> bool:
-    return any(step and step.kernel in _SATURATING for _, step in places)
+    return any(op and op.kernel in _SATURATING for _, op in places)
 
 
-def _is_ranked(step: Step, plan: Plan, ranked: set[int | None]) -> bool:
-    """Says whether a step gives scores of which the highest are picked, as in a heat map."""
-    return step.kernel == "LOGISTIC" and plan.range_numbers[step.outputs[0].name] in ranked
+def _is_ranked(op: Op, plan: Plan, ranked: set[int | None]) -> bool:
+    """Says whether an op gives scores of which the highest are picked, as in a heat map."""
+    return op.kernel == "LOGISTIC" and plan.range_numbers[op.outputs[0].name] in ranked
 
 
-def _effect(step: Step) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda x: compute(step, [tf.constant(x, tf.float32)])[0].numpy()
+def _effect(op: Op) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda x: compute(op, [tf.constant(x, tf.float32)])[0].numpy()
 
 
 def _least_error(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from quantize.ir.ops import Op
 from quantize.kernels.convolution import same_padding
-from quantize.kernels.steps import Step
 
 
 def patches(
-    step: Step,
+    op: Op,
     x: np.ndarray,
     weight_shape: tuple[int, ...],
     y_shape: tuple[int, ...],
@@ -19,11 +19,11 @@ def patches(
 
     `places` count the rows of the output, which is flattened up to its channels.
     """
-    if step.kernel == "FULLY_CONNECTED":
+    if op.kernel == "FULLY_CONNECTED":
         return x.reshape(-1, weight_shape[0])[places][None]
     sample, row, column = np.unravel_index(places, y_shape[:3])
-    rows, has_row = _taps(step, "h", row, weight_shape[0], x.shape[1], y_shape[1])
-    columns, has_column = _taps(step, "w", column, weight_shape[1], x.shape[2], y_shape[2])
+    rows, has_row = _taps(op, "h", row, weight_shape[0], x.shape[1], y_shape[1])
+    columns, has_column = _taps(op, "w", column, weight_shape[1], x.shape[2], y_shape[2])
     windows = x[sample[:, None, None], rows[:, :, None], columns[:, None, :]]
     windows[~(has_row[:, :, None] & has_column[:, None, :])] = 0
     groups = x.shape[3] // weight_shape[2]
@@ -32,13 +32,13 @@ def patches(
 
 
 def _taps(
-    step: Step, axis: str, places: np.ndarray, window: int, size: int, output_size: int
+    op: Op, axis: str, places: np.ndarray, window: int, size: int, output_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns where each tap of each window lies along one axis, and whether it meets a value."""
-    stride, rate = step.attrs[f"stride_{axis}"], step.attrs.get(f"dilation_{axis}_factor", 1)
-    is_transposed = step.kernel == "TRANSPOSE_CONV"
+    stride, rate = op.attrs[f"stride_{axis}"], op.attrs.get(f"dilation_{axis}_factor", 1)
+    is_transposed = op.kernel == "TRANSPOSE_CONV"
     offsets = np.arange(window) * rate
-    if step.attrs["padding"] == "SAME":
+    if op.attrs["padding"] == "SAME":
         offsets -= same_padding(output_size if is_transposed else size, offsets[-1] + 1, stride)[0]
     if is_transposed:
         taps, between = np.divmod(places[:, None] - offsets, stride)

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantize.calibration import rounding
-from quantize.calibration.rounding import Moments, product
-from quantize.kernels.steps import Step
+from quantize.calibration import gptq
+from quantize.calibration.gptq import Moments, product
+from quantize.ir.ops import Op
 
 Pair = Sequence[np.ndarray]
 PRUNED = 0.2  # With this share of zeros, a layer was pruned on purpose.
@@ -62,13 +62,12 @@ def bias_correction(errors: Pair, is_active: Pair | None = None) -> np.ndarray:
 
 
 def fit_weights(
-    step: Step,
+    op: Op,
     weights: np.ndarray,
     plain: np.ndarray,
     x: Pair,
     y: Pair | None,
     has_feedback: bool,
-    is_thorough: bool,
 ) -> Rounded | None:
     """Returns weights that beat the `plain` rounding of `weights` on held-out rows, if it can.
 
@@ -94,13 +93,13 @@ def fit_weights(
         if y is not None:
             change = moments.solve(product(fitted, (errors[0] - offset) * np.sqrt(trust), True))
             target = weights + change * _confirmed(product(held, change), held_errors)
-        codes, scales = rounding.with_feedback(
-            target, is_zero, moments, step.weight_bits, step.per_channel, is_thorough
+        codes, scales = gptq.with_feedback(
+            target, is_zero, moments, op.weights.bits, op.weights.per_channel
         )
     else:
         power = np.mean(fitted**2, 1)
         power += power.mean(1, keepdims=True)
-        codes, scales = rounding.nearest(weights, power, step.weight_bits, step.per_channel)
+        codes, scales = gptq.nearest(weights, power, op.weights.bits, op.weights.per_channel)
 
     def loss(candidate: np.ndarray) -> float:
         left = held_errors - product(held, candidate - weights)

@@ -19,7 +19,7 @@ from quantize.data.layout import Layout
 from quantize.data.ports import Slot
 from quantize.data.samples import Choice, Samples, check_limit, choose
 from quantize.errors import DataError
-from quantize.program import Port
+from quantize.ir.program import Port
 
 # How far a stream that may be endless is read, once there are `max_samples` to keep. One that is
 # known to end is read further, since it may be sorted by class.

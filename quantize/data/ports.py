@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from graph_transforms.attributes import Shape
 from quantize.errors import DataError
-from quantize.program import Port
+from quantize.ir.program import Port
 
 Sizes = tuple[int, ...]
 

@@ -16,15 +16,15 @@ from quantize import progress, sources, storage
 from quantize.data import Collected, collect
 from quantize.errors import DataError, ModelError
 from quantize.inspection import sensitivity
+from quantize.inspection.paired_runs import PairedRun
 from quantize.inspection.remedies import OVERALL_ADVICE, LayerScore
 from quantize.inspection.scores import OutputScore, Scorer, labels_for
 from quantize.inspection.tables import table
 from quantize.inspection.tflite import File
-from quantize.inspection.twins import Twins
+from quantize.ir.graph import LoweredGraph
+from quantize.ir.ops import Tensor
 from quantize.kernels import KERNELS
-from quantize.kernels.steps import Tensor
-from quantize.planning.cover import Cover
-from quantize.preparation import cover_program
+from quantize.preparation import lower_program
 from quantize.settings import Rule, Settings
 from quantize.simulation.model import QuantizedModel
 
@@ -182,7 +182,7 @@ class Comparison:
         return report.framed(self)
 
 
-def pair(model: Any, file: File, collected: Collected, **loading: Any) -> Twins:
+def paired_run(model: Any, file: File, collected: Collected, **loading: Any) -> PairedRun:
     model = storage.load(model) or model
     if not isinstance(model, QuantizedModel):
         program = sources.load(model, data_specs=collected.guess_specs(), training=False, **loading)
@@ -195,58 +195,58 @@ def pair(model: Any, file: File, collected: Collected, **loading: Any) -> Twins:
         program = model.program
     samples = collected.fit_to(program.inputs, program.batch_size)
     shapes = [x.shape[1:] for x in samples.inputs]
-    return Twins(*cover_program(program, Settings(allow_float=True), shapes), file, samples)
+    return PairedRun(*lower_program(program, Settings(allow_float=True), shapes), file, samples)
 
 
-def _sigmoids(cover: Cover) -> list[bool]:
+def _sigmoids(lowered: LoweredGraph) -> list[bool]:
     """Says which outputs come from a sigmoid."""
     found: set[Tensor] = set()
-    for step in cover.steps:
-        is_passed = KERNELS[step.kernel].keeps_range and not found.isdisjoint(step.tensors)
-        if step.kernel == "LOGISTIC" or is_passed:
-            found.update(step.outputs)
-    return [y in found for y in cover.outputs]
+    for op in lowered.ops:
+        is_passed = KERNELS[op.kernel].keeps_range and not found.isdisjoint(op.tensors)
+        if op.kernel == "LOGISTIC" or is_passed:
+            found.update(op.outputs)
+    return [y in found for y in lowered.outputs]
 
 
-def _score_outputs(twins: Twins) -> tuple[list[OutputScore], float]:
+def _score_outputs(pair: PairedRun) -> tuple[list[OutputScore], float]:
     """Returns each output's figures, and the seconds of one run."""
-    runner, execution = twins.runner(), twins.execution()
-    names = [port.name for port in twins.program.outputs]
+    executor, execution = pair.executor(), pair.execution()
+    names = [port.name for port in pair.program.outputs]
     scorers: list[Scorer] = []
-    with progress.bar("Comparing", len(twins.samples)) as advance:
-        for batch in twins.batches(np.arange(len(twins.samples))):
-            size, count = batch.calls * twins.call_size, len(batch.rows)
-            results = map(np.asarray, runner.run(batch.inputs))
-            codes = twins.run_file(execution, batch, twins.outputs)
+    with progress.bar("Comparing", len(pair.samples)) as advance:
+        for batch in pair.batches(np.arange(len(pair.samples))):
+            size, count = batch.calls * pair.call_size, len(batch.rows)
+            results = map(np.asarray, executor.run(batch.inputs))
+            codes = pair.run_file(execution, batch, pair.outputs)
             pairs = []
-            for y, stored, wanted, parts in zip(twins.cover.outputs, twins.outputs, results, codes):
-                both = wanted, stored.decode(twins.joined(y.name, parts, wanted.shape))
-                has_rows = twins.program.batch_size != 0 and wanted.shape[:1] == (size,)
+            for y, stored, wanted, parts in zip(pair.lowered.outputs, pair.outputs, results, codes):
+                both = wanted, stored.decode(pair.joined(y.name, parts, wanted.shape))
+                has_rows = pair.program.batch_size != 0 and wanted.shape[:1] == (size,)
                 last = wanted.shape[-1:] if wanted.size > size else ()
                 pairs.append(
                     [(v if has_rows else v.reshape(size, -1, *last))[:count] for v in both]
                 )
             if not scorers:
-                labels = labels_for(twins.samples.labels, names, [y.shape[1:] for y, _ in pairs])
+                labels = labels_for(pair.samples.labels, names, [y.shape[1:] for y, _ in pairs])
                 firsts = (y for y, _ in pairs)
-                scorers = list(map(Scorer, names, firsts, labels, _sigmoids(twins.cover)))
+                scorers = list(map(Scorer, names, firsts, labels, _sigmoids(pair.lowered)))
             for scorer, (wanted, actual) in zip(scorers, pairs):
                 scorer.add(wanted, actual, batch.rows)
             advance(count)
     return [scorer.score() for scorer in scorers], float(np.median(execution.seconds))
 
 
-def measure(twins: Twins) -> Comparison:
+def measure(pair: PairedRun) -> Comparison:
     """Returns all figures but the layers'."""
-    outputs, seconds = _score_outputs(twins)
+    outputs, seconds = _score_outputs(pair)
     return Comparison(
-        path=twins.file.path,
-        samples=len(twins.samples),
-        bytes=len(twins.file.content),
-        float_bytes=sum(variable.value.nbytes for variable in twins.program.variables),
-        peak_bytes=twins.file.peak_bytes(),
+        path=pair.file.path,
+        samples=len(pair.samples),
+        bytes=len(pair.file.content),
+        float_bytes=sum(variable.value.nbytes for variable in pair.program.variables),
+        peak_bytes=pair.file.peak_bytes(),
         latency_ms=seconds * 1000,
-        float_ops=len(twins.file.float_operators()),
+        float_ops=len(pair.file.float_operators()),
         outputs=tuple(outputs),
     )
 
@@ -273,7 +273,7 @@ def compare(
         as they were for `prepare`.
     """
     sources.check_keywords("compare", loading)
-    twins = pair(model, File(tflite), collect(data, max_samples), **loading)
-    comparison = measure(twins)
-    scores = sensitivity.score_layers(twins)[0] if layers else ()
+    pair = paired_run(model, File(tflite), collect(data, max_samples), **loading)
+    comparison = measure(pair)
+    scores = sensitivity.score_layers(pair)[0] if layers else ()
     return dataclasses.replace(comparison, layers=tuple(scores))

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from quantize.inspection import tflite
+from quantize.inspection.paired_runs import PairedRun
 from quantize.inspection.scores import energy
-from quantize.inspection.twins import Twins
+from quantize.ir.graph import readers_of
+from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
-from quantize.kernels.steps import Step, Tensor
 from quantize.litert.operators import FileTensor, Operator
-from quantize.planning.cover import producers_of, readers_of
 
 _PASSING = frozenset({"QUANTIZE", "DEQUANTIZE", "RESHAPE", "EXPAND_DIMS", "SQUEEZE", "PAD"})
 _MOST_CANDIDATES = 16
@@ -29,7 +29,7 @@ class Site:
     name: str  # The layer's, or the input's.
     tensor: Tensor
     stored: FileTensor
-    step: Step | None  # None for an input.
+    op: Op | None  # None for an input.
     operators: list[Operator] = dataclasses.field(default_factory=list)  # Since the sites before.
     sources: list[Site] = dataclasses.field(default_factory=list)
 
@@ -39,9 +39,9 @@ class Site:
 
     @property
     def kernel(self) -> str:
-        if self.step is None or not self.operators:
+        if self.op is None or not self.operators:
             return "input"
-        code = self.step.kernel
+        code = self.op.kernel
         op = min(self.operators, key=lambda op: (op.code != code, op.code in _PASSING))
         return tflite.kernel_of(op)
 
@@ -57,18 +57,18 @@ class _Pairing:
     """Our files keep the model's names. The converter's join those of what it fuses, keep only one
     of them, or make up another; so there the values decide among the likely tensors."""
 
-    def __init__(self, twins: Twins) -> None:
-        self._twins, self._file = twins, twins.file
-        # A name with "#" is a lowering's own, and stands for other values at other widths.
-        steps = twins.cover.steps
-        self._tensors = {y: s for s in steps for y in s.outputs if y.is_real and "#" not in y.name}
+    def __init__(self, pair: PairedRun) -> None:
+        self._pair, self._file = pair, pair.file
+        # An internal tensor's name stands for other values at other widths.
+        ops = pair.lowered.ops
+        self._tensors = {y: s for s in ops for y in s.outputs if y.is_real and not y.is_internal}
         named = {tensor.name: tensor for tensor in self._file.producers}
         self.found = {
             y: tensor
             for y in self._tensors
             if (tensor := named.get(y.name.removesuffix(":0"))) and self._fits(y, tensor)
         }
-        self._producers = producers_of(twins.cover.steps)
+        self._producers = pair.lowered.producers
         self._index = collections.defaultdict(list)
         for tensor in self._file.producers:
             for spelling in {s for name in tensor.name.split(";") for s in _spellings(name)}:
@@ -76,10 +76,10 @@ class _Pairing:
 
     def _fits(self, y: Tensor, tensor: FileTensor) -> bool:
         is_real = tensor.is_quantized or tflite.is_float(tensor)
-        return is_real and self._file.takes(tensor, self._twins.shapes[y.name])
+        return is_real and self._file.takes(tensor, self._pair.shapes[y.name])
 
-    def _by_name(self, step: Step) -> list[FileTensor]:
-        nodes = step.nodes if len(step.nodes) <= _MOST_CANDIDATES else step.nodes[-1:]
+    def _by_name(self, op: Op) -> list[FileTensor]:
+        nodes = op.nodes if len(op.nodes) <= _MOST_CANDIDATES else op.nodes[-1:]
         spelt = (next(filter(None, map(self._index.get, _spellings(n))), []) for n in nodes)
         return [tensor for named in spelt if len(named) <= _MOST_CANDIDATES for tensor in named]
 
@@ -94,42 +94,42 @@ class _Pairing:
         return self._file.producers[tensor].code
 
     def add_likely(self) -> None:
-        twins, values = self._twins, dict[Tensor, Any]()
-        batch, execution = next(twins.batches(np.arange(1))), twins.execution(keep_all=True)
-        twins.runner().run(batch.inputs, values.__setitem__)
-        twins.run_file(execution, batch, [])
+        pair, values = self._pair, dict[Tensor, Any]()
+        batch, execution = next(pair.batches(np.arange(1))), pair.execution(keep_all=True)
+        pair.executor().run(batch.inputs, values.__setitem__)
+        pair.run_file(execution, batch, [])
 
         def distance(y: Tensor, tensor: FileTensor) -> float:
             wanted, held = np.ravel(values[y]), tensor.decode(execution.codes(tensor)).ravel()
             return energy(held - wanted) / (energy(wanted) or 1) if held.size == wanted.size else 1
 
         taken = set(self.found.values())
-        nearest = dict(zip(twins.cover.inputs, twins.inputs))  # The last that led to a tensor.
-        for step in twins.cover.steps:
-            before = nearest.get(step.tensors[0]) if step.tensors else None
-            for y in step.outputs:
+        nearest = dict(zip(pair.lowered.inputs, pair.inputs))  # The last that led to a tensor.
+        for op in pair.lowered.ops:
+            before = nearest.get(op.tensors[0]) if op.tensors else None
+            for y in op.outputs:
                 if y in self._tensors and y not in self.found:
-                    likely = [*self._by_name(step), *self._after(before)]
+                    likely = [*self._by_name(op), *self._after(before)]
                     gaps = {
                         t: distance(y, t) for t in likely if t not in taken and self._fits(y, t)
                     }
-                    close = [t for t in gaps if gaps[t] < _FARTHEST and self._does(step, t)]
+                    close = [t for t in gaps if gaps[t] < _FARTHEST and self._does(op, t)]
                     if close:
                         self.found[y] = min(close, key=gaps.__getitem__)
                         taken.add(self.found[y])
                 if tensor := self.found.get(y, before):
                     nearest[y] = tensor
 
-    def _does(self, step: Step, tensor: FileTensor) -> bool:
+    def _does(self, planned: Op, tensor: FileTensor) -> bool:
         op = self._file.producers[tensor]
-        is_same = op.code == step.kernel or {op.code, step.kernel} <= _PASSING
-        if is_same and step.kernel in _PASSING and "#" in tensor.name:
+        is_same = op.code == planned.kernel or {op.code, planned.kernel} <= _PASSING
+        if is_same and planned.kernel in _PASSING and "#" in tensor.name:
             # Where a scale was folded into the next layer, a reshape holds the values before it.
-            return self._does_before(step, op.inputs[0])
-        return is_same and op.code != "DEQUANTIZE" and op.activation == step.activation
+            return self._does_before(planned, op.inputs[0])
+        return is_same and op.code != "DEQUANTIZE" and op.activation == planned.activation
 
-    def _does_before(self, step: Step, tensor: FileTensor) -> bool:
-        before = self._producers.get(step.tensors[0])
+    def _does_before(self, op: Op, tensor: FileTensor) -> bool:
+        before = self._producers.get(op.tensors[0])
         return before is not None and tensor in self._file.producers and self._does(before, tensor)
 
 
@@ -143,30 +143,30 @@ def _as_read(file: tflite.File, tensor: FileTensor) -> FileTensor:
     return tensor
 
 
-def _main_steps(steps: Sequence[Step], paired: Collection[Tensor]) -> dict[Tensor, Step]:
-    """Returns the step that stands for each tensor: one with weights, if it has no site itself."""
-    main: dict[Tensor, Step] = {}
-    for step in steps:
-        hidden = [main[x] for x in step.tensors if x in main and x not in paired]
-        weighted = (s for s in (step, *hidden) if KERNELS[s.kernel].weights)
-        main.update(dict.fromkeys(step.outputs, next(weighted, step)))
+def _main_steps(ops: Sequence[Op], paired: Collection[Tensor]) -> dict[Tensor, Op]:
+    """Returns the op that stands for each tensor: one with weights, if it has no site itself."""
+    main: dict[Tensor, Op] = {}
+    for op in ops:
+        hidden = [main[x] for x in op.tensors if x in main and x not in paired]
+        weighted = (s for s in (op, *hidden) if KERNELS[s.kernel].weights)
+        main.update(dict.fromkeys(op.outputs, next(weighted, op)))
     return main
 
 
-def find_sites(twins: Twins) -> list[Site]:
+def find_sites(pair: PairedRun) -> list[Site]:
     """Returns the sites in the order of execution."""
-    cover, file = twins.cover, twins.file
-    pairing = _Pairing(twins)
+    lowered, file = pair.lowered, pair.file
+    pairing = _Pairing(pair)
     pairing.add_likely()
     stored = pairing.found
-    producers = {y: step for step in cover.steps for y in step.outputs}
-    for y, tensor in zip(cover.outputs, twins.outputs):
+    producers = {y: op for op in lowered.ops for y in op.outputs}
+    for y, tensor in zip(lowered.outputs, pair.outputs):
         while y in producers and producers[y].kernel == "IDENTITY":
             y = producers[y].tensors[0]
         stored[y] = file.before_dequantize(tensor)
-    sites = [Site(*fields, None) for fields in zip(twins.input_names, cover.inputs, twins.inputs)]
-    main = _main_steps(cover.steps, stored)
-    sites += [Site(step.layer, y, stored[y], step) for y, step in main.items() if y in stored]
+    sites = [Site(*fields, None) for fields in zip(pair.input_names, lowered.inputs, pair.inputs)]
+    main = _main_steps(lowered.ops, stored)
+    sites += [Site(op.layer, y, stored[y], op) for y, op in main.items() if y in stored]
     by_tensor: dict[FileTensor, Site] = {}
     for site in sites:
         site.stored = _as_read(file, site.stored)
@@ -199,17 +199,17 @@ def _link(file: tflite.File, sites: dict[FileTensor, Site]) -> None:
 class Neighbours:
     """Finds the layers that must be widened with a site for its tensor to stay wide."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._readers = readers_of(steps)
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self._readers = readers_of(ops)
 
     def around(self, site: Site) -> list[str]:
-        names = dict.fromkeys([site.step.layer] if site.step else [])
+        names = dict.fromkeys([site.op.layer] if site.op else [])
         pending, seen = [site.tensor], set()
         while pending:
-            for step in self._readers.get(pending.pop(), ()):
-                if step not in seen:
-                    seen.add(step)
-                    if step.kernel != "IDENTITY" or site.step is None:
-                        names[step.layer] = None
-                    pending += step.outputs if KERNELS[step.kernel].keeps_range else ()
+            for op in self._readers.get(pending.pop(), ()):
+                if op not in seen:
+                    seen.add(op)
+                    if op.kernel != "IDENTITY" or site.op is None:
+                        names[op.layer] = None
+                    pending += op.outputs if KERNELS[op.kernel].keeps_range else ()
         return list(names)

@@ -17,9 +17,9 @@ from quantize.data import Collected, collect
 from quantize.errors import QuantizeError
 from quantize.inspection import comparison, overview, sensitivity
 from quantize.inspection.layers import Neighbours
+from quantize.inspection.paired_runs import PairedRun
 from quantize.inspection.remedies import rule_for
 from quantize.inspection.tflite import File
-from quantize.inspection.twins import Twins
 from quantize.kernels import KERNELS
 from quantize.litert.exporting import build
 from quantize.preparation import prepare
@@ -53,24 +53,24 @@ class _Trial:
             self._content = build(qmodel)[0]
 
     @functools.cached_property
-    def _twins(self) -> Twins:
-        return comparison.pair(self._qmodel, File(self._content), self._data)
+    def _pair(self) -> PairedRun:
+        return comparison.paired_run(self._qmodel, File(self._content), self._data)
 
     @functools.cached_property
     def figures(self) -> comparison.Comparison:
-        return comparison.measure(self._twins)
+        return comparison.measure(self._pair)
 
     def weight_upgrades(self, fixed: Sequence[Rule]) -> list[_Upgrade]:
         """Returns the narrow weights, with those that cost the most for their size first."""
         shares = collections.defaultdict[str, float](float)
-        for score in sensitivity.score_layers(self._twins)[0]:
+        for score in sensitivity.score_layers(self._pair)[0]:
             shares[score.name] += score.share
         readers = collections.defaultdict(list)
-        for step in self._qmodel.plan.steps:
-            is_fixed = any(rule.matches(name) for rule in fixed for name in step.nodes)
-            if KERNELS[step.kernel].weights and step.weight_bits == _NARROW and not is_fixed:
-                readers[step.inputs[1]].append(step.layer)
-        values = overview.stored_operands(self._qmodel.runner())
+        for op in self._qmodel.plan.ops:
+            is_fixed = any(rule.matches(name) for rule in fixed for name in op.nodes)
+            if KERNELS[op.kernel].weights and op.weights.bits == _NARROW and not is_fixed:
+                readers[op.inputs[1]].append(op.layer)
+        values = overview.stored_operands(self._qmodel.executor())
         sizes = collections.Counter[tuple[str, ...]]()
         for weights, layers in readers.items():
             count = math.prod(values[weights].shape) if weights in values else 1
@@ -84,8 +84,8 @@ class _Trial:
 
     def activation_upgrades(self) -> list[_Upgrade]:
         """Returns each layer with its readers, with the costliest first."""
-        scores, sites = sensitivity.score_layers(self._twins)
-        neighbours = Neighbours(self._twins.cover.steps)
+        scores, sites = sensitivity.score_layers(self._pair)
+        neighbours = Neighbours(self._pair.lowered.ops)
         ranked = sorted(zip(scores, sites), key=lambda pair: -pair[0].share)
         return [_Upgrade(tuple(names)) for _, site in ranked if (names := neighbours.around(site))]
 

@@ -18,17 +18,19 @@ from quantize.errors import QuantizeError
 from quantize.inspection import tflite
 from quantize.inspection.remedies import width_label
 from quantize.inspection.tables import table
+from quantize.ir.expressions import Expr
+from quantize.ir.graph import FloatNode
+from quantize.ir.ops import Op
+from quantize.ir.plan import Plan
+from quantize.ir.program import Program
 from quantize.kernels import KERNELS
-from quantize.kernels.expressions import Expr
-from quantize.kernels.steps import Step
 from quantize.litert.operators import FileTensor, Operator
-from quantize.planning.cover import FloatNode, float_lines
-from quantize.planning.plan import Plan, make_plan
-from quantize.preparation import cover_program
-from quantize.program import Program
+from quantize.passes.lowering.lower import float_lines
+from quantize.passes.planning import make_plan
+from quantize.preparation import lower_program
 from quantize.settings import Rules, Settings, read_rules
+from quantize.simulation.executor import Executor
 from quantize.simulation.model import QuantizedModel
-from quantize.simulation.runner import Runner
 
 _OPEN_SIZE = 64  # Stands in for a size that varies. Few constants depend on one.
 # The bytes of the format's tables, less names and data.
@@ -129,23 +131,23 @@ def inspect(
             )
         if is_file:
             return _of_file(tflite.File(model))
-        return _of_plan(model.program, model.plan, stored_operands(model.runner()))
-    program, cover = cover_program(sources.load(model, training=False, **loading), settings)
-    plan = make_plan(cover, settings)
-    runner = Runner(program, plan, {v.tensor: v.value for v in program.variables})
-    return _of_plan(program, plan, stored_operands(runner))
+        return _of_plan(model.program, model.plan, stored_operands(model.executor()))
+    program, lowered = lower_program(sources.load(model, training=False, **loading), settings)
+    plan = make_plan(lowered, settings)
+    executor = Executor(program, plan, {v.tensor: v.value for v in program.variables})
+    return _of_plan(program, plan, stored_operands(executor))
 
 
-def stored_operands(runner: Runner) -> dict[Expr, Any]:
+def stored_operands(executor: Executor) -> dict[Expr, Any]:
     """Returns the operands that the file stores, but for those that come from a layer's shape."""
-    program, cover = runner.program, runner.cover
+    program, lowered = executor.program, executor.lowered
     batch = [
         tf.zeros([n or (_OPEN_SIZE if i else 1) for i, n in enumerate(port.shape)], port.dtype)
         for port in program.inputs
     ]
-    evaluate = runner.simulator(batch).evaluate
-    made = {y.name for step in cover.steps for y in step.outputs}
-    operands = (x for step in cover.steps for x in step.inputs if isinstance(x, Expr))
+    evaluate = executor.simulator(batch).evaluate
+    made = {y.name for op in lowered.ops for y in op.outputs}
+    operands = (x for op in lowered.ops for x in op.inputs if isinstance(x, Expr))
     return {x: evaluate(x) for x in operands if made.isdisjoint(x.tensors())}
 
 
@@ -162,48 +164,46 @@ class _Sizes:
         self._seen.add(key)
         return len(self._seen) > count
 
-    def add(self, step: Step) -> int:
-        """Returns the bytes of the step's constants, with their scales."""
-        self.tables += _OPERATOR_BYTES + sum(_TENSOR_BYTES + len(y.name) for y in step.outputs)
-        weights, size = KERNELS[step.kernel].weights, 256 * (step.kernel == "LOOKUP")
-        for slot, operand in enumerate(step.inputs):
-            if not isinstance(operand, Expr) or not self._is_new((operand, step.bits)):
+    def add(self, op: Op) -> int:
+        """Returns the bytes of the op's constants, with their scales."""
+        self.tables += _OPERATOR_BYTES + sum(_TENSOR_BYTES + len(y.name) for y in op.outputs)
+        weights, size = KERNELS[op.kernel].weights, 256 * (op.kernel == "LOOKUP")
+        for slot, operand in enumerate(op.inputs):
+            if not isinstance(operand, Expr) or not self._is_new((operand, op.bits)):
                 continue
-            self.tables += _TENSOR_BYTES + len(step.layer)
+            self.tables += _TENSOR_BYTES + len(op.layer)
             if (value := self._constants.get(operand)) is None:
                 continue
-            bits = step.bits if value.dtype == "float32" and step.kernel != "FLOAT" else 32
+            bits = op.bits if value.dtype == "float32" and op.kernel != "FLOAT" else 32
             if weights and slot in (1, 2):
-                is_packed = step.weight_bits <= 4 and step.bits in weights.packed.get(
-                    self._target, ()
-                )
-                bits = step.bits * 4 if slot == 2 else 4 if is_packed else 8
-                scales = value.shape[-1] if step.per_channel else 1
+                is_packed = op.weights.bits <= 4 and op.bits in weights.packed.get(self._target, ())
+                bits = op.bits * 4 if slot == 2 else 4 if is_packed else 8
+                scales = value.shape[-1] if op.weights.per_channel else 1
                 size += 4 * scales
                 self.tables += 8 * scales * self._is_new(scales)  # Zero points are shared.
             size += math.ceil(math.prod(value.shape) * bits / 8)
         return size
 
 
-def _bits(step: Step) -> int | None:
-    if step.kernel == "FLOAT":
+def _bits(op: Op) -> int | None:
+    if op.kernel == "FLOAT":
         return None
-    return step.bits if any(t.is_real for t in (*step.tensors, *step.outputs)) else 32
+    return op.bits if any(t.is_real for t in (*op.tensors, *op.outputs)) else 32
 
 
 def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspection:
     sizes = _Sizes(plan, constants)
     layers = [
         Layer(
-            step.layer,
-            "+".join(filter(None, [_EDGES.get(step.kernel, step.kernel), step.activation])),
-            step.weight_bits if KERNELS[step.kernel].weights else None,
-            _bits(step),
-            step.outputs[0].shape if step.outputs else (),
-            sizes.add(step),
+            op.layer,
+            "+".join(filter(None, [_EDGES.get(op.kernel, op.kernel), op.activation])),
+            op.weights.bits if KERNELS[op.kernel].weights else None,
+            _bits(op),
+            op.outputs[0].shape if op.outputs else (),
+            sizes.add(op),
         )
-        for step in plan.steps
-        if step.kernel not in _UNWRITTEN
+        for op in plan.ops
+        if op.kernel not in _UNWRITTEN
     ]
     inputs, outputs = (
         tuple(End(port.name, port.shape, port.dtype) for port in ports)

@@ -21,10 +21,10 @@ import tensorflow as tf
 from quantize import progress
 from quantize.inspection import tflite
 from quantize.inspection.layers import Neighbours, Site, find_sites
+from quantize.inspection.paired_runs import Batch, PairedRun
 from quantize.inspection.remedies import LayerScore, Spread, remedy
 from quantize.inspection.scores import decibels, energy
-from quantize.inspection.twins import Batch, Twins
-from quantize.kernels.steps import Tensor
+from quantize.ir.ops import Tensor
 
 # In activation values: how many a batch holds, and how many are looked at in all.
 _BATCH_VALUES, _TOTAL_VALUES = 2**24, 2**26
@@ -65,7 +65,7 @@ class _Tally:
 
     def _gains(self, exact: np.ndarray, held: np.ndarray) -> np.ndarray | None:
         """Finds the factor by which the file scales each channel, to undo it in the next layer."""
-        if self._is_output or self.site.step is None or exact.ndim < 2:
+        if self._is_output or self.site.op is None or exact.ndim < 2:
             return None
         inside = (held > self.limits[0]) & (held < self.limits[1])
         x, y = (np.reshape(v * inside, (-1, v.shape[-1])) for v in (exact, held))
@@ -96,13 +96,13 @@ class _Tally:
     def _split(self, scaled: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns what the file's range clips from values, and what its grid then rounds."""
         stored = self.site.stored
-        step = float(stored.scale[0]) if stored.is_quantized else 0.0
+        op = float(stored.scale[0]) if stored.is_quantized else 0.0
         inside = np.clip(scaled, *self.limits)
         clipping = inside - scaled
-        rounding = np.rint(inside / step) * step - inside if step else inside * 0
+        rounding = np.rint(inside / op) * op - inside if op else inside * 0
         self._inner_noise += energy(held - inside)
         self._rounding_noise += energy(rounding)
-        self._clipped += int(np.count_nonzero(np.abs(clipping) > step))
+        self._clipped += int(np.count_nonzero(np.abs(clipping) > op))
         return clipping, rounding
 
     def charge(self, slope: np.ndarray, random_slope: np.ndarray | None = None) -> None:
@@ -140,22 +140,22 @@ class _Tally:
 
 
 class _Attribution:
-    def __init__(self, twins: Twins) -> None:
-        self.twins = twins
-        self.sites = find_sites(twins)
+    def __init__(self, pair: PairedRun) -> None:
+        self.pair = pair
+        self.sites = find_sites(pair)
         self.ends = self._find_ends()
         self.tallies = {s.tensor: _Tally(s, s.tensor in self.ends) for s in self.sites}
         self._seen = 0
         self._random = np.random.default_rng(0)
-        self._runner, self._execution = twins.runner(), twins.execution(keep_all=True)
+        self._runner, self._execution = pair.executor(), pair.execution(keep_all=True)
 
     def _find_ends(self) -> list[Tensor]:
         """Returns the last site before each output, which may be a class number or a mask."""
-        cover, paired = self.twins.cover, {site.tensor for site in self.sites}
-        wanted = set(cover.outputs[: len(self.twins.program.outputs)])
-        for step in reversed(cover.steps):
-            if not (wanted.intersection(step.outputs) <= paired):
-                wanted.update(step.tensors)
+        lowered, paired = self.pair.lowered, {site.tensor for site in self.sites}
+        wanted = set(lowered.outputs[: len(self.pair.program.outputs)])
+        for op in reversed(lowered.ops):
+            if not (wanted.intersection(op.outputs) <= paired):
+                wanted.update(op.tensors)
         return [site.tensor for site in self.sites if site.tensor in wanted]
 
     def _forward(
@@ -168,10 +168,10 @@ class _Attribution:
             value = alter(tensor, value) if tensor in self.tallies else value
             simulator.values[tensor.name] = tf.convert_to_tensor(value)
 
-        for tensor in self.twins.cover.inputs:
+        for tensor in self.pair.lowered.inputs:
             keep(tensor, inputs[tensor])
-        for step in self.twins.cover.steps:
-            for tensor, value in zip(step.outputs, simulator.run(step)):
+        for op in self.pair.lowered.ops:
+            for tensor, value in zip(op.outputs, simulator.run(op)):
                 keep(tensor, value)
         simulator.values.clear()
 
@@ -179,7 +179,7 @@ class _Attribution:
         floats: dict[Tensor, Any] = {}
         self._runner.run(batch.inputs, floats.__setitem__)
         stored = [site.stored for site in self.sites]
-        codes = dict(zip(self.tallies, self.twins.run_file(self._execution, batch, stored)))
+        codes = dict(zip(self.tallies, self.pair.run_file(self._execution, batch, stored)))
         gaps, signs, halfway = {}, {}, {}
 
         def as_in_file(tensor: Tensor, value: Any) -> Any:
@@ -188,7 +188,7 @@ class _Attribution:
                 *map(np.asarray, (value, floats[tensor])),
             )
             held = tally.site.stored.decode(
-                self.twins.joined(tensor.name, codes[tensor], exact.shape)
+                self.pair.joined(tensor.name, codes[tensor], exact.shape)
             )
             # A mask's infinities are no error of the file's.
             exact, reference = _finite(exact, held), _finite(reference, held)
@@ -223,27 +223,27 @@ class _Attribution:
                 self.tallies[tensor].charge(*(_finite(x, 0) for x in arrays))
 
 
-def score_layers(twins: Twins) -> tuple[list[LayerScore], list[Site]]:
+def score_layers(pair: PairedRun) -> tuple[list[LayerScore], list[Site]]:
     """Returns the figures for each paired layer, and its site, in the order of execution."""
-    attribution = _Attribution(twins)
+    attribution = _Attribution(pair)
     if not attribution.ends:
         return [], []
-    values = max(1, sum(map(math.prod, twins.shapes.values())))
-    total = len(twins.samples)
-    count = min(total, int(np.clip(_TOTAL_VALUES * twins.call_size // values, *_SAMPLES)))
+    values = max(1, sum(map(math.prod, pair.shapes.values())))
+    total = len(pair.samples)
+    count = min(total, int(np.clip(_TOTAL_VALUES * pair.call_size // values, *_SAMPLES)))
     # A stateful model's samples follow one another; other data may be sorted by class.
-    rows = np.arange(count) if twins.program.states else np.arange(count) * total // count
+    rows = np.arange(count) if pair.program.states else np.arange(count) * total // count
     with progress.bar("Ranking layers", count) as advance:
-        for batch in twins.batches(rows, _BATCH_VALUES // values):
+        for batch in pair.batches(rows, _BATCH_VALUES // values):
             attribution.add(batch, math.ceil(_PLOTTED_VALUES * len(batch.rows) / count))
             advance(len(batch.rows))
-    return _scores(list(attribution.tallies.values()), twins), attribution.sites
+    return _scores(list(attribution.tallies.values()), pair), attribution.sites
 
 
-def _scores(tallies: Sequence[_Tally], twins: Twins) -> list[LayerScore]:
+def _scores(tallies: Sequence[_Tally], pair: PairedRun) -> list[LayerScore]:
     whole = sum(max(tally.cost, 0) for tally in tallies) or 1.0
     numbers = {tally.site: i for i, tally in enumerate(tallies)}
-    neighbours = Neighbours(twins.cover.steps)
+    neighbours = Neighbours(pair.lowered.ops)
     scores = []
     for tally in tallies:
         site, weights = tally.site, tally.site.weights

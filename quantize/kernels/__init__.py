@@ -3,6 +3,7 @@
 import functools
 
 from graph_transforms.graph import Node
+from quantize.ir.ops import Tensor
 from quantize.kernels import (  # noqa: F401 (each adds its rows)
     activations,
     arithmetic,
@@ -23,7 +24,6 @@ from quantize.kernels import (  # noqa: F401 (each adds its rows)
     softmax,
 )
 from quantize.kernels.builder import LOWERINGS, Builder
-from quantize.kernels.steps import Tensor
 from quantize.kernels.table import KERNELS, Kernel, RangeRule
 
 

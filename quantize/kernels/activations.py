@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node
+from quantize.ir.expressions import Evaluator, Expr, literal
+from quantize.ir.ops import Op, Tensor
 from quantize.kernels.builder import Builder, constant, lowers
-from quantize.kernels.expressions import Evaluator, Expr, literal
-from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import ACTIVATIONS, NEVER, ONLY_8, RangeRule, by_width, row
 
 FOLLOWS, FIXED = RangeRule.FOLLOWS, RangeRule.FIXED
@@ -116,9 +116,9 @@ def _sqrt(node: Node, b: Builder) -> Tensor:
     return square_root(b, b.tensor(node.inputs[0]))
 
 
-def _trained_grid(step: Step) -> tuple[float, int]:
-    low, high = step.attrs["low"], step.attrs["high"]
-    if step.bits == 16:
+def _trained_grid(op: Op) -> tuple[float, int]:
+    low, high = op.attrs["low"], op.attrs["high"]
+    if op.bits == 16:
         return high / 32767, 0
     scale = (high - low) / 255
     return scale, int(np.clip(math.floor(-low / scale + 0.5), 0, 255)) - 128
@@ -131,7 +131,7 @@ row(
     (1, 1),
     RangeRule.SHARED,
     fixed=_trained_grid,
-    only_width=lambda step: step.attrs["bits"],
+    only_width=lambda op: op.attrs["bits"],
     rounds=True,
 )
 

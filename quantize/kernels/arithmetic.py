@@ -10,10 +10,11 @@ import tensorflow as tf
 from graph_transforms import affine
 from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import Pattern
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import Expr, call, literal
+from quantize.ir.ops import Operand, Tensor
 from quantize.kernels import linear, signs
-from quantize.kernels.builder import Builder, Claim, Declined, lowers, recognises, shape_of
-from quantize.kernels.expressions import Expr, call, literal
-from quantize.kernels.steps import Operand, Tensor
+from quantize.kernels.builder import Builder, Claim, lowers, recognises, shape_of
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
 # Past 64, a sum can wrap round in the built-in kernel's 16-bit lanes.

@@ -1,10 +1,9 @@
-"""What a lowering rule works with: it reads a node and emits the steps that compute it."""
+"""What a lowering rule works with: it reads a node and emits the ops that compute it."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,12 +11,12 @@ import numpy as np
 
 from graph_transforms.attributes import Shape
 from graph_transforms.graph import Graph, Node, Value
-from quantize.kernels.expressions import Expr, call, literal, named, vector
-from quantize.kernels.steps import Operand, Step, Tensor
+from quantize.ir.builder import Declined, OpBuilder
+from quantize.ir.expressions import Expr, call, literal, named
+from quantize.ir.ops import Operand, QuantSpec, Tensor
 from quantize.kernels.table import KERNELS, RangeRule
 from quantize.settings import Settings
 
-Size = int | Expr
 _MICRO_MOVES_MASKS = ("IDENTITY", "RESHAPE", "STRIDED_SLICE", "SLICE")
 _MICRO_MOVES_REALS = ("GATHER", "GATHER_ND", "TRANSPOSE", "MIRROR_PAD")
 _MICRO_LACKS_INTEGERS = (
@@ -37,10 +36,6 @@ _LACKING = {
         *("SPLIT", "SPLIT_V", "SLICE", "STRIDED_SLICE"),
     ),
 }
-
-
-class Declined(Exception):
-    """A rule cannot make its node integer. The message says why."""
 
 
 class Region(Protocol):
@@ -124,23 +119,19 @@ def tensor_of(value: Value) -> Tensor:
     return Tensor(value.name, shape_of(value), value.dtype.name)
 
 
-def product(sizes: Sequence[Size]) -> Size:
-    fixed = math.prod(size for size in sizes if isinstance(size, int))
-    return math.prod((size for size in sizes if isinstance(size, Expr)), start=fixed)
+class Builder(OpBuilder):
+    """Collects the ops for one layer: a node, and any later ones that its rule absorbs."""
 
-
-class Builder:
-    """Collects the steps for one layer: a node, and any later ones that its rule absorbs."""
-
-    def __init__(self, region: Region, node: Node, settings: Settings) -> None:
+    def __init__(
+        self, region: Region, node: Node, settings: Settings, claimed: Sequence[Node] = ()
+    ) -> None:
         self.region = region
         self.target = settings.target
-        self.revision = settings.revision
-        self.is_revised = False  # Whether a rule has made steps that revision 1 would not.
+        self.in_place = settings.in_place
         self.bits = settings.rule_for(node.name).activation_bits or settings.activation_bits
-        self.nodes = [node]
+        self.nodes = list(dict.fromkeys(claimed)) or [node]
         self.last = node  # The node whose outputs the rule returns.
-        self.steps: list[Step] = []
+        super().__init__(f"{self.nodes[0].name}#", QuantSpec(self.bits))
         self.stand_ins: dict[Value, Tensor] = {}
 
     def has(self, kernel: str) -> bool:
@@ -182,25 +173,6 @@ class Builder:
             return literal(np.clip(array, -(2**31), 2**31 - 1), "int32")
         return call("int32", self.static(value, what))
 
-    def sizes(self, x: Tensor) -> list[Size]:
-        """Returns a tensor's sizes, with expressions for those that may vary."""
-        whole = call("shape", named(x.name))
-        return [call("gather", whole, i) if n is None else n for i, n in enumerate(x.shape)]
-
-    def emit(
-        self,
-        kernel: str,
-        *inputs: Operand,
-        shape: Shape | None = None,
-        dtype: str | None = None,
-        activation: str | None = None,
-        **attrs: Any,
-    ) -> Tensor:
-        """Adds a step. Its output is like its first tensor unless `shape` or `dtype` is given."""
-        like = next(operand for operand in inputs if isinstance(operand, Tensor))
-        shapes = [like.shape if shape is None else shape]
-        return self.emit_many(kernel, inputs, shapes, dtype or like.dtype, activation, **attrs)[0]
-
     def emit_many(
         self,
         kernel: str,
@@ -217,17 +189,12 @@ class Builder:
         if isinstance(worked, str) and kernel in _LACKING.get((self.target, worked), ()):
             hint = "; use int32" * (kernel not in _LACKING.get((self.target, "int32"), ()))
             raise Declined(f"on {self.target}, {kernel} does not work on {worked}{hint}")
-        stem = f"{self.nodes[0].name}#{len(self.steps)}"
-        names = [stem] if len(shapes) == 1 else [f"{stem}.{i}" for i in range(len(shapes))]
-        dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
-        outputs = list(map(Tensor, names, map(tuple, shapes), dtypes))
-        step = Step(kernel, tuple(inputs), tuple(outputs), attrs, activation, bits=self.bits)
-        row = KERNELS[kernel]
+        outputs = super().emit_many(kernel, inputs, shapes, dtype, activation, **attrs)
+        op, row = self.ops[-1], KERNELS[kernel]
         if not row.widths(self.target):
             raise Declined(f"{self.target} has no integer {kernel}")
-        if row.objection and (reason := row.objection(step, self.target)):
+        if row.objection and (reason := row.objection(op, self.target)):
             raise Declined(f"on {self.target}, {reason}")
-        self.steps.append(step)
         return outputs
 
     def _moved_masks(
@@ -255,32 +222,13 @@ class Builder:
         return [self.emit("NOT_EQUAL", y, zero, dtype="bool") for y in moved]
 
     def like(self, node: Node, kernel: str, *inputs: Operand, **attrs: Any) -> Tensor:
-        """Adds a step whose output has the shape and type of a node's."""
+        """Adds an op whose output has the shape and type of a node's."""
         output = tensor_of(node.output())
         # What only moves ids that were declared as floats leaves them integers.
         dtype = None if KERNELS[kernel].rule is RangeRule.FOLLOWS else output.dtype
         if dtype == "int64" and self.target != "litert" and kernel != "CAST":
             dtype = None
         return self.emit(kernel, *inputs, shape=output.shape, dtype=dtype, **attrs)
-
-    def reshape(self, x: Tensor, sizes: Sequence[Size]) -> Tensor:
-        shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in sizes)
-        if shape.count(None) <= 1:
-            if shape == x.shape:
-                return x
-            sizes = [-1 if size is None else size for size in shape]
-        return self.emit("RESHAPE", x, vector(sizes), shape=shape)
-
-    def transpose(self, x: Tensor, permutation: Sequence[int]) -> Tensor:
-        if list(permutation) == list(range(x.rank)):
-            return x
-        shape = tuple(x.shape[axis] for axis in permutation)
-        return self.emit("TRANSPOSE", x, vector(permutation), shape=shape)
-
-    def move_axis(self, x: Tensor, source: int, destination: int) -> Tensor:
-        axes = list(range(x.rank))
-        axes.insert(destination % x.rank, axes.pop(source))
-        return self.transpose(x, axes)
 
     def absorb(self, *nodes: Node) -> None:
         """Takes later nodes into this layer, whose result is then the last one's."""

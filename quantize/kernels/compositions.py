@@ -8,20 +8,14 @@ import math
 import numpy as np
 
 from graph_transforms.graph import Node
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import Expr, call, literal
+from quantize.ir.ops import Tensor
 from quantize.kernels import layout, linear
-from quantize.kernels.builder import (
-    Builder,
-    Declined,
-    constant,
-    known,
-    lowers,
-    shape_of,
-)
+from quantize.kernels.builder import Builder, constant, known, lowers, shape_of
 from quantize.kernels.convolution import same_padding
-from quantize.kernels.expressions import Expr, call, literal
 from quantize.kernels.logic import matches, select
 from quantize.kernels.reduction import reduce
-from quantize.kernels.steps import Tensor
 
 
 def _places(count: int) -> Expr:

@@ -12,21 +12,12 @@ from graph_transforms import affine
 from graph_transforms.attributes import Shape
 from graph_transforms.dilation import match_dilated
 from graph_transforms.graph import Node
+from quantize.ir.builder import Declined, Size, product
+from quantize.ir.expressions import Expr, call, vector
+from quantize.ir.ops import Op, Tensor
 from quantize.kernels import layout
-from quantize.kernels.builder import (
-    Builder,
-    Claim,
-    Declined,
-    Size,
-    known,
-    lowers,
-    product,
-    recognises,
-    shape_of,
-)
-from quantize.kernels.expressions import Expr, call, vector
+from quantize.kernels.builder import Builder, Claim, known, lowers, recognises, shape_of
 from quantize.kernels.linear import RESCALE, Epilogue, absorb_epilogue
-from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import ONLY_8, Weights, row
 
 Padding = str | Sequence[Sequence[int]]
@@ -101,27 +92,25 @@ def _transposed(
     )
 
 
-def stride_objection(step: Step, target: str) -> str | None:
-    if target != "ethos-u" or max(step.attrs["stride_h"], step.attrs["stride_w"]) <= 3:
+def stride_objection(op: Op, target: str) -> str | None:
+    if target != "ethos-u" or max(op.attrs["stride_h"], op.attrs["stride_w"]) <= 3:
         return None
-    if step.kernel == "DEPTHWISE_CONV_2D":
+    if op.kernel == "DEPTHWISE_CONV_2D":
         return "a depthwise convolution's strides are at most 3"
-    is_dilated = step.attrs.get("dilation_h_factor", 1) * step.attrs.get("dilation_w_factor", 1) > 1
-    if is_dilated or step.attrs["padding"] != "VALID":
+    is_dilated = op.attrs.get("dilation_h_factor", 1) * op.attrs.get("dilation_w_factor", 1) > 1
+    if is_dilated or op.attrs["padding"] != "VALID":
         return "a stride above 3 needs VALID padding and no dilation"
     return None
 
 
-def _transposed_objection(step: Step, target: str) -> str | None:
-    strides = (step.attrs["stride_h"], step.attrs["stride_w"])
-    is_flat = 1 in step.outputs[0].shape[1:3]
+def _transposed_objection(op: Op, target: str) -> str | None:
+    strides = (op.attrs["stride_h"], op.attrs["stride_w"])
+    is_flat = 1 in op.outputs[0].shape[1:3]
     if target == "ethos-u" and (max(strides) > 2 or (strides[0] != strides[1] and not is_flat)):
         return "a transposed convolution's strides are 1x1 or 2x2"
-    sizes = zip(
-        step.tensors[0].shape[1:3], step.outputs[0].shape[1:3], strides, step.attrs["window"]
-    )
+    sizes = zip(op.tensors[0].shape[1:3], op.outputs[0].shape[1:3], strides, op.attrs["window"])
     for old, new, stride, window in sizes:
-        extra = window - stride if step.attrs["padding"] == "VALID" else 0
+        extra = window - stride if op.attrs["padding"] == "VALID" else 0
         if target == "ethos-u" and old and new and new != old * stride + extra:
             return "a transposed convolution has no output padding"
     return None

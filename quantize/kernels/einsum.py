@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 
 from graph_transforms.graph import Node, Value
+from quantize.ir.builder import Declined, Size, product
+from quantize.ir.expressions import call, named, vector
+from quantize.ir.ops import Operand, Tensor
 from quantize.kernels import linear, reduction
-from quantize.kernels.builder import Builder, Declined, Size, known, lowers, product, shape_of
-from quantize.kernels.expressions import call, named, vector
-from quantize.kernels.steps import Operand, Tensor
+from quantize.kernels.builder import Builder, known, lowers, shape_of
 
 Labels = list[str]
 

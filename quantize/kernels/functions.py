@@ -15,10 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node, Value
+from quantize.ir.expressions import ELEMENTWISE, Evaluator, Expr, call, literal, named
+from quantize.ir.ops import Tensor
 from quantize.kernels.activations import square_root
 from quantize.kernels.builder import LOWERINGS, Builder, Claim, Region, recognises
-from quantize.kernels.expressions import ELEMENTWISE, Evaluator, Expr, call, literal, named
-from quantize.kernels.steps import Tensor
 from quantize.kernels.table import KERNELS
 
 MAX_NODES = 16

@@ -6,10 +6,11 @@ import numpy as np
 
 from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import Pattern
-from quantize.kernels.builder import Builder, Claim, Declined, Region, lowers, recognises
-from quantize.kernels.expressions import literal
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import literal
+from quantize.ir.ops import Tensor
+from quantize.kernels.builder import Builder, Claim, Region, lowers, recognises
 from quantize.kernels.signs import is_never_negative
-from quantize.kernels.steps import Tensor
 
 _IF_FINITE = {"IsNan": False, "IsInf": False, "IsFinite": True}
 # The operand that may lie outside each op's domain.

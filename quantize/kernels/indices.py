@@ -7,22 +7,22 @@ import math
 from collections.abc import Sequence
 
 from graph_transforms.graph import Node, Value
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import Expr, call, literal
+from quantize.ir.ops import Tensor
 from quantize.kernels import layout
 from quantize.kernels.builder import (
     LOWERINGS,
     Builder,
     Claim,
-    Declined,
     constant,
     known,
     lowers,
     recognises,
     shape_of,
 )
-from quantize.kernels.expressions import Expr, call, literal
 from quantize.kernels.logic import MOVES, matches
 from quantize.kernels.reduction import reduce
-from quantize.kernels.steps import Tensor
 
 
 def _count_last(b: Builder, mask: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node
-from quantize.kernels.builder import Builder, Declined, constant, known, lowers, product, shape_of
-from quantize.kernels.expressions import call, literal, vector
-from quantize.kernels.steps import Operand, Step, Tensor
+from quantize.ir.builder import Declined, product
+from quantize.ir.expressions import call, literal, vector
+from quantize.ir.ops import Op, Operand, Tensor
+from quantize.kernels.builder import Builder, constant, known, lowers, shape_of
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
 FOLLOWS, SHARED = RangeRule.FOLLOWS, RangeRule.SHARED
@@ -59,10 +60,10 @@ def _squeeze(node: Node, b: Builder) -> Tensor:
 
 
 def _rank_objection(litert: int, micro: int) -> Any:
-    def objection(step: Step, target: str) -> str | None:
+    def objection(op: Op, target: str) -> str | None:
         limit = litert if target == "litert" else micro
-        is_past = max(x.rank for x in (*step.tensors, *step.outputs)) > limit
-        return f"{step.kernel} takes at most {limit} axes" if is_past else None
+        is_past = max(x.rank for x in (*op.tensors, *op.outputs)) > limit
+        return f"{op.kernel} takes at most {limit} axes" if is_past else None
 
     return objection
 

@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from graph_transforms import affine
 from graph_transforms.graph import Node, Value
-from quantize.kernels.builder import LOWERINGS, Builder, Declined, known, lowers, shape_of
-from quantize.kernels.expressions import Expr, call, named
-from quantize.kernels.steps import Operand, Tensor
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import Expr, call, named
+from quantize.ir.ops import Operand, Tensor
+from quantize.kernels.builder import LOWERINGS, Builder, known, lowers, shape_of
 from quantize.kernels.table import BOTH, ONLY_8, Weights, row
 
 # XNNPACK refuses a larger rescale, and the other kernels flush a smaller one to zero.
@@ -62,11 +63,9 @@ def absorb_epilogue(b: Builder, axis: int, trailing: Sequence[int] = ()) -> Epil
     epilogue = Epilogue()
     value = b.last.output()
     passed: list[Node] = []  # Absorbed only if something that folds comes after them.
-    is_split = False
 
     def take(*nodes: Node) -> None:
         epilogue.moves += [node for node in passed if node.op != "Identity"]
-        b.is_revised |= is_split
         b.absorb(*passed, *nodes)
         passed.clear()
 
@@ -84,7 +83,7 @@ def absorb_epilogue(b: Builder, axis: int, trailing: Sequence[int] = ()) -> Epil
             axis = moved
         elif may_move and axis == -1 and (split := _split_channels(b, node, value)):
             passed.append(node)
-            trailing, may_move, is_split = split, False, True
+            trailing, may_move = split, False
         else:
             epilogue.activation, nodes = b.activation_after(value)
             if nodes:
@@ -122,7 +121,7 @@ def _link(
 def _split_channels(b: Builder, node: Node, x: Value) -> list[int] | None:
     """Returns the sizes into which a reshape splits the last axis, as into attention's heads."""
     after = node.output().shape or ()
-    if b.revision < 2 or node.op != "Reshape" or not b.region.is_static(node.inputs[1]):
+    if b.in_place or node.op != "Reshape" or not b.region.is_static(node.inputs[1]):
         return None
     tails = (after[-count:] for count in range(2, len(after) + 1) if None not in after[-count:])
     return next((known(*t) for t in tails if math.prod(known(*t)) == shape_of(x)[-1]), None)
@@ -206,7 +205,7 @@ def batch_matmul(
 def _is_matrix(b: Builder, value: Value, data_rank: int) -> bool:
     """Says whether a value is one matrix of weights, with batch axes of size one at most."""
     batch = shape_of(value)[:-2]
-    is_single = b.revision > 1 and set(batch) == {1} and len(batch) + 2 <= data_rank
+    is_single = not b.in_place and set(batch) == {1} and len(batch) + 2 <= data_rank
     return b.region.is_parameter(value) and (not batch or is_single)
 
 
@@ -228,7 +227,7 @@ def _matmul(node: Node, b: Builder) -> Tensor:
     x = b.move_axis(b.tensor(left), -2, -1) if adj_x else b.tensor(left)
     sizes, weights = shape_of(right)[-2:], named(right.name)
     if len(shape_of(right)) > 2:
-        weights, b.is_revised = call("reshape", weights, known(*sizes)), True
+        weights = call("reshape", weights, known(*sizes))
     weights = call("transpose", weights) if adj_y else weights
     (units,) = known(sizes[0 if adj_y else 1])
     epilogue = absorb_epilogue(b, -2 if is_swapped else -1)

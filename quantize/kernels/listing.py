@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable
 
+from quantize.ir.expressions import ELEMENTWISE
 from quantize.kernels import KERNELS, LOWERINGS, Kernel
-from quantize.kernels.expressions import ELEMENTWISE
 from quantize.settings import TARGETS
 
 _PAGE = """\
@@ -35,7 +35,7 @@ The target columns give the activation widths that each has. A layer whose kerne
 width runs at the other one. "Steps" is how far the interpreter's built-in kernel may be from the
 simulation, on the same integer inputs, before `export` refuses the file.
 
-| Kernel | Output range | {targets} | Packed 4-bit weights | Steps at 8, 16 bits |
+| Kernel | Output range | {targets} | Packed 4-bit weights | Ops at 8, 16 bits |
 |---|---|---|---|---|---|---|
 {rows}
 

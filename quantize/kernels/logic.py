@@ -7,19 +7,11 @@ import dataclasses
 import tensorflow as tf
 
 from graph_transforms.graph import Node, Value, reachable
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import Expr, call, literal
+from quantize.ir.ops import Op, Operand, Tensor
 from quantize.kernels import layout
-from quantize.kernels.builder import (
-    Builder,
-    Claim,
-    Declined,
-    Region,
-    constant,
-    lowers,
-    recognises,
-    shape_of,
-)
-from quantize.kernels.expressions import Expr, call, literal
-from quantize.kernels.steps import Operand, Step, Tensor
+from quantize.kernels.builder import Builder, Claim, Region, constant, lowers, recognises, shape_of
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
 # The kernels compare exactly only where both sides have one scale.
@@ -36,9 +28,9 @@ row("LOGICAL_NOT", tf.logical_not, (1, 1), covers="LogicalNot", ethos=NEVER)
 row("SELECT_V2", tf.where, (1, 1), RangeRule.SHARED, ethos=NEVER)
 
 
-def _cast_objection(step: Step, target: str) -> str | None:
-    is_lacking = target == "tflite-micro" and step.attrs["to"] in ("uint8", "int64")
-    return f"CAST does not write {step.attrs['to']}; use int32" if is_lacking else None
+def _cast_objection(op: Op, target: str) -> str | None:
+    is_lacking = target == "tflite-micro" and op.attrs["to"] in ("uint8", "int64")
+    return f"CAST does not write {op.attrs['to']}; use int32" if is_lacking else None
 
 
 row(
@@ -47,7 +39,7 @@ row(
     (1, 1),
     ethos=NEVER,
     version=lambda op: 3 * op.reads("int8"),
-    only_width=lambda step: 16 if step.tensors[0].is_real else None,
+    only_width=lambda planned: 16 if planned.tensors[0].is_real else None,
     objection=_cast_objection,
 )
 
@@ -87,8 +79,8 @@ def select(b: Builder, node: Node, condition: Operand, *choices: Operand) -> Ten
     return b.like(node, "ADD", *parts)
 
 
-def _integer_grid(step: Step) -> tuple[float, int]:
-    return (1.0, -128) if step.bits == 8 else (1.0, 0)
+def _integer_grid(op: Op) -> tuple[float, int]:
+    return (1.0, -128) if op.bits == 8 else (1.0, 0)
 
 
 # Whole numbers as real values with a scale of one: bytes at 8 bits, and all else at 16.
@@ -99,7 +91,7 @@ row(
     (1, 1),
     RangeRule.FIXED,
     fixed=_integer_grid,
-    only_width=lambda step: None if step.tensors[0].dtype == "uint8" else 16,
+    only_width=lambda op: None if op.tensors[0].dtype == "uint8" else 16,
 )
 
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import OneOf, Pattern
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import Expr, call, literal
+from quantize.ir.ops import Operand, Tensor
 from quantize.kernels import layout, linear
-from quantize.kernels.builder import Builder, Claim, Declined, constant, known, lowers, recognises
-from quantize.kernels.expressions import Expr, call, literal
+from quantize.kernels.builder import Builder, Claim, constant, known, lowers, recognises
 from quantize.kernels.logic import select
-from quantize.kernels.steps import Operand, Tensor
 
 
 def _depths(rows: int, columns: int) -> Expr:

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from graph_transforms import affine
 from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import Match, OneOf, Pattern, constant
+from quantize.ir.expressions import Expr, literal, named
+from quantize.ir.ops import Tensor
 from quantize.kernels import linear, reduction
 from quantize.kernels.builder import Builder, Claim, known, recognises
-from quantize.kernels.expressions import Expr, literal, named
 from quantize.kernels.functions import uniform
-from quantize.kernels.steps import Tensor
 
 MAX_ROW = 2**15  # The squares of more 8-bit values could overflow a 32-bit sum.
 
@@ -59,7 +59,7 @@ _NORM = OneOf(_PRODUCT, _SUM, _FLAT_SUM)
 
 @recognises("Mul|RealDiv|Div|Add|AddV2")
 def _norm(root: Node, b: Builder) -> Claim | None:
-    if b.revision < 2 or root.output().dtype != "float32":
+    if b.in_place or root.output().dtype != "float32":
         return None
     matches = [match for match in _NORM.matches(root) if _is_norm(match, b)]
     if not matches:
@@ -101,7 +101,6 @@ def _axes(match: Match) -> list[int]:
 
 
 def _lower(match: Match, root: Node, b: Builder) -> Tensor:
-    b.is_revised = True
     if "centred" in match:
         centred = b.tensor(match["centred"])
     else:

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 from graph_transforms.graph import Node
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import call, literal, named
+from quantize.ir.ops import Operand, Tensor
 from quantize.kernels import arithmetic  # noqa: F401 (adds the rule for a quotient)
 from quantize.kernels.activations import square_root
-from quantize.kernels.builder import (
-    LOWERINGS,
-    Builder,
-    Claim,
-    Declined,
-    constant,
-    lowers,
-    recognises,
-)
-from quantize.kernels.expressions import call, literal, named
+from quantize.kernels.builder import LOWERINGS, Builder, Claim, constant, lowers, recognises
 from quantize.kernels.reduction import reduce
 from quantize.kernels.signs import is_never_negative
-from quantize.kernels.steps import Operand, Tensor
 
 _X = named("x")
 _TINY = 1e-30

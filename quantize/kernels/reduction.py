@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from graph_transforms import affine
 from graph_transforms.graph import Node
+from quantize.ir.builder import Declined, product
+from quantize.ir.expressions import call, literal, named, vector
+from quantize.ir.ops import Op, Tensor
 from quantize.kernels import layout, linear
-from quantize.kernels.builder import Builder, Declined, constant, known, lowers, product
+from quantize.kernels.builder import Builder, constant, known, lowers
 from quantize.kernels.convolution import spatial, stride_objection, window_counts
-from quantize.kernels.expressions import call, literal, named, vector
-from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
 FOLLOWS = RangeRule.FOLLOWS
@@ -28,11 +29,11 @@ def _pool(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return compute
 
 
-def _average_objection(step: Step, target: str) -> str | None:
-    window = max(step.attrs["filter_height"], step.attrs["filter_width"])
-    if target == "ethos-u" and step.attrs["padding"] == "SAME" and window > 8:
+def _average_objection(op: Op, target: str) -> str | None:
+    window = max(op.attrs["filter_height"], op.attrs["filter_width"])
+    if target == "ethos-u" and op.attrs["padding"] == "SAME" and window > 8:
         return "an average pool with SAME padding is at most 8 wide"
-    return stride_objection(step, target)
+    return stride_objection(op, target)
 
 
 row(
@@ -127,8 +128,7 @@ def reduce(
     shape = tuple(
         1 if i in axes else n for i, n in enumerate(x.shape) if keep_dims or i not in axes
     )
-    if b.revision > 1 and all(x.shape[axis] == 1 for axis in axes):
-        b.is_revised = True
+    if not b.in_place and all(x.shape[axis] == 1 for axis in axes):
         return x if keep_dims else layout.squeeze(b, x, axes)
     if kernel == "REDUCE_ANY" and not b.has(kernel):
         none = reduce(b, "REDUCE_ALL", b.emit("LOGICAL_NOT", x), axes, keep_dims)
@@ -196,9 +196,9 @@ def _arg(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return lambda x, axis, output_type: op(x, axis, output_type=output_type)
 
 
-def _arg_objection(step: Step, target: str) -> str | None:
-    x = step.tensors[0]
-    fits = step.inputs[1] == literal(x.rank - 1) and (x.shape[-1] or 128) < 128
+def _arg_objection(op: Op, target: str) -> str | None:
+    x = op.tensors[0]
+    fits = op.inputs[1] == literal(x.rank - 1) and (x.shape[-1] or 128) < 128
     return None if fits or target != "ethos-u" else "argmax takes a last axis of up to 127"
 
 

@@ -7,34 +7,25 @@ import tensorflow as tf
 from graph_transforms import affine
 from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import Pattern
+from quantize.ir.builder import Declined, product
+from quantize.ir.expressions import literal, vector
+from quantize.ir.ops import Op, Tensor
 from quantize.kernels import layout, linear
-from quantize.kernels.builder import (
-    Builder,
-    Claim,
-    Declined,
-    constant,
-    known,
-    lowers,
-    product,
-    recognises,
-    shape_of,
-)
+from quantize.kernels.builder import Builder, Claim, constant, known, lowers, recognises, shape_of
 from quantize.kernels.convolution import same_padding
-from quantize.kernels.expressions import literal, vector
-from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
 
 FOLLOWS = RangeRule.FOLLOWS
 
 
-def _resize_objection(step: Step, target: str) -> str | None:
-    before, after = step.tensors[0].shape[1:3], step.outputs[0].shape[1:3]
+def _resize_objection(op: Op, target: str) -> str | None:
+    before, after = op.tensors[0].shape[1:3], op.outputs[0].shape[1:3]
     if target != "ethos-u" or before in ((1, 1), after):
         return None
-    corner = step.attrs["align_corners"]
+    corner = op.attrs["align_corners"]
     pairs = zip(known(*before), known(*after))
     factors = {(new - corner) / max(old - corner, 1) for old, new in pairs if new > 1}
-    is_centred = step.kernel == "RESIZE_BILINEAR" and step.attrs["half_pixel_centers"]
+    is_centred = op.kernel == "RESIZE_BILINEAR" and op.attrs["half_pixel_centers"]
     if len(factors) == 1 and factors <= ({2} if is_centred else {2, 4, 8}):
         return None
     return f"a resize enlarges both axes by {'2' if is_centred else '2, 4 or 8'}"

@@ -18,7 +18,7 @@ class Signs(NamedTuple):
     if_all: frozenset[str]
 
 
-# A quotient's steps turn on these, so adding one would change the plans that checkpoints hold to.
+# A quotient's ops turn on these, so adding one would change the plans that checkpoints hold to.
 OF_DIVISORS = Signs(
     frozenset(
         {

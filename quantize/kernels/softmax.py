@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from graph_transforms.graph import Node, Value, reachable
 from graph_transforms.patterns import OneOf, Pattern, constant
-from quantize.kernels.builder import Builder, Claim, lowers, product, recognises
+from quantize.ir.builder import product
+from quantize.ir.ops import Tensor
+from quantize.kernels.builder import Builder, Claim, lowers, recognises
 from quantize.kernels.reduction import reduce
-from quantize.kernels.steps import Tensor
 from quantize.kernels.table import NEVER, ONLY_8, RangeRule, by_width, row
 
 MASK_MARGIN = 10.0  # Masked logits land this far below the others: e^-10 rounds to nothing.
@@ -43,7 +44,7 @@ row(
     litert=ONLY_8,
     micro=ONLY_8,
     ethos=NEVER,
-    fixed=lambda step: (1 / 16, 127),
+    fixed=lambda op: (1 / 16, 127),
     **_LOGITS,
 )
 

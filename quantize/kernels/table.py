@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from quantize.kernels.steps import Step
+from quantize.ir.ops import Op
 
 BOTH = (8, 16)
 ONLY_8 = (8,)
@@ -34,7 +34,7 @@ class RangeRule(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """How the file stores weights that a step holds with their output channels last."""
+    """How the file stores weights that an op holds with their output channels last."""
 
     permutation: tuple[int, ...]
     # For each target, the activation widths at which it reads packed 4-bit weights correctly.
@@ -42,13 +42,13 @@ class Weights:
     packs_per_tensor: tuple[str, ...] = ()  # Targets that read packed weights with one scale only.
     delegates_packed: bool = False  # Whether XNNPACK takes the op with packed weights.
 
-    def is_packed(self, step: Step, target: str) -> bool:
-        return step.weight_bits <= 4 and step.bits in self.packed.get(target, ())
+    def is_packed(self, op: Op, target: str) -> bool:
+        return op.weights.bits <= 4 and op.bits in self.packed.get(target, ())
 
-    def rounds_twice(self, step: Step, target: str) -> bool:
+    def rounds_twice(self, op: Op, target: str) -> bool:
         """Says whether a built-in kernel rescales the sums, by so little that its way shows."""
         is_delegated = self.delegates_packed and target == "litert"
-        return step.bits == 8 and self.is_packed(step, target) and not is_delegated
+        return op.bits == 8 and self.is_packed(op, target) and not is_delegated
 
     @property
     def channel_axis(self) -> int:
@@ -58,7 +58,7 @@ class Weights:
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str  # The builtin operator's.
-    compute: Callable[..., Any]  # In float, from the step's operands and attrs.
+    compute: Callable[..., Any]  # In float, from the op's operands and attrs.
     # Op versions for int8 and int16 operands; `version` may raise them for a use of the op.
     versions: tuple[int, int]
     rule: RangeRule = RangeRule.OWN
@@ -72,7 +72,7 @@ class Kernel:
     weights: Weights | None = None
     fuses: bool = False  # Whether it takes a fused activation.
     # The output's (scale, zero point), for kernels that dictate it.
-    fixed: Callable[[Step], tuple[float, int]] | None = None
+    fixed: Callable[[Op], tuple[float, int]] | None = None
     # Whether results fall between the levels of a range that the input shares.
     rounds: bool = False
     ties_outwards: bool = False  # Whether a result midway between two codes goes away from code 0.
@@ -86,12 +86,12 @@ class Kernel:
     undefined: int | None = None  # That table's code for inputs up to zero, if they have no result.
     # Attrs with which `compute` rounds as the built-in kernel does, where XNNPACK's is finer.
     builtin_attrs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    only_width: Callable[[Step], int | None] = lambda step: None  # Where a use has no choice.
+    only_width: Callable[[Op], int | None] = lambda op: None  # Where a use has no choice.
     tolerance: tuple[int, int] = (1, 1)  # Steps from the simulation, at 8 and at 16 bits.
     order: tuple[int, ...] | None = None  # The operands' order in the file, if it differs.
     version: Callable[[Any], int] | None = None  # Of a `litert.operators.Operator`.
     # Why a target cannot run this use of the kernel, or None.
-    objection: Callable[[Step, str], str | None] | None = None
+    objection: Callable[[Op, str], str | None] | None = None
 
     def widths(self, target: str) -> tuple[int, ...]:
         return {"litert": self.litert, "tflite-micro": self.micro, "ethos-u": self.ethos}[target]
@@ -117,19 +117,19 @@ def row(name: str, compute: Callable[..., Any], *args: Any, **fields: Any) -> Ke
     return KERNELS[name]
 
 
-def by_width(at_8: tuple[float, int], at_16: tuple[float, int]) -> Callable[[Step], Any]:
-    return lambda step: at_8 if step.bits == 8 else at_16
+def by_width(at_8: tuple[float, int], at_16: tuple[float, int]) -> Callable[[Op], Any]:
+    return lambda op: at_8 if op.bits == 8 else at_16
 
 
-def as_builtin(step: Step) -> Step:
-    """Returns a step as LiteRT's built-in kernels and tflite-micro's run it."""
-    attrs = KERNELS[step.kernel].builtin_attrs
-    return step.replace(attrs={**step.attrs, **attrs}) if attrs else step
+def as_builtin(op: Op) -> Op:
+    """Returns an op as LiteRT's built-in kernels and tflite-micro's run it."""
+    attrs = KERNELS[op.kernel].builtin_attrs
+    return op.replace(attrs={**op.attrs, **attrs}) if attrs else op
 
 
-def compute(step: Step, operands: list[tf.Tensor], activate: bool = True) -> list[tf.Tensor]:
-    """Returns a step's outputs in float."""
-    result = KERNELS[step.kernel].compute(*operands, **step.attrs)
-    if step.activation and activate:
-        result = ACTIVATIONS[step.activation](result)
+def compute(op: Op, operands: list[tf.Tensor], activate: bool = True) -> list[tf.Tensor]:
+    """Returns an op's outputs in float."""
+    result = KERNELS[op.kernel].compute(*operands, **op.attrs)
+    if op.activation and activate:
+        result = ACTIVATIONS[op.activation](result)
     return list(result) if isinstance(result, list | tuple) else [result]

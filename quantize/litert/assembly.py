@@ -1,4 +1,4 @@
-"""Turns simulated steps into operators, with the very codes that the simulation computed with."""
+"""Turns simulated ops into operators, with the very codes that the simulation computed with."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from quantize.ir.expressions import Expr
+from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
-from quantize.kernels.expressions import Expr
-from quantize.kernels.steps import Step, Tensor
 from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
 from quantize.simulation.quantizers import Quantized
 from quantize.simulation.simulator import Simulator
@@ -19,14 +19,14 @@ _EDGES = {"TO_FLOAT": "DEQUANTIZE", "FROM_FLOAT": "QUANTIZE"}
 
 
 def assemble(simulator: Simulator) -> FileGraph:
-    """Returns the file for a simulator that has run every step once, and kept its values.
+    """Returns the file for a simulator that has run every op once, and kept its values.
 
     Each float island is one operator, "FLOAT", until `converter.splice` replaces it.
     """
     plan, assembler = simulator.plan, _Assembler(simulator)
     inputs = [assembler.activation(tensor) for tensor in plan.inputs]
-    for step in plan.steps:
-        assembler.add(step)
+    for op in plan.ops:
+        assembler.add(op)
     outputs = [assembler.tensors[tensor.name] for tensor in plan.outputs]
     return FileGraph(assembler.operators, inputs, outputs, assembler.tensors)
 
@@ -53,29 +53,29 @@ class _Assembler:
         self.tensors[tensor.name] = made
         return made
 
-    def add(self, step: Step) -> None:
-        if step.kernel in ("IDENTITY", "FAKE_QUANT"):
-            self.tensors[step.outputs[0].name] = self.tensors[step.tensors[0].name]
+    def add(self, op: Op) -> None:
+        if op.kernel in ("IDENTITY", "FAKE_QUANT"):
+            self.tensors[op.outputs[0].name] = self.tensors[op.tensors[0].name]
             return
-        inputs = [self._operand(step, slot) for slot in range(len(step.inputs))]
-        outputs = [self.activation(tensor) for tensor in step.outputs]
-        if step.kernel == "LOOKUP":
-            self._look_up(step, *inputs, *outputs)
-        elif step.kernel == "FLOAT":
-            self.operators.append(Operator("FLOAT", inputs, outputs, {"step": step}))
-        elif step.kernel in _EDGES:
-            self.operators.append(Operator(_EDGES[step.kernel], inputs, outputs))
-        elif step.kernel == "FROM_INTEGER":
+        inputs = [self._operand(op, slot) for slot in range(len(op.inputs))]
+        outputs = [self.activation(tensor) for tensor in op.outputs]
+        if op.kernel == "LOOKUP":
+            self._look_up(op, *inputs, *outputs)
+        elif op.kernel == "FLOAT":
+            self.operators.append(Operator("FLOAT", inputs, outputs, {"island": op}))
+        elif op.kernel in _EDGES:
+            self.operators.append(Operator(_EDGES[op.kernel], inputs, outputs))
+        elif op.kernel == "FROM_INTEGER":
             code = "QUANTIZE" if inputs[0].is_quantized else "CAST"
             self.operators.append(Operator(code, inputs, outputs))
         else:
-            inputs = [inputs[i] for i in KERNELS[step.kernel].order or range(len(inputs))]
-            attrs = dict(step.attrs)
-            self.operators.append(Operator(step.kernel, inputs, outputs, attrs, step.activation))
+            inputs = [inputs[i] for i in KERNELS[op.kernel].order or range(len(inputs))]
+            attrs = dict(op.attrs)
+            self.operators.append(Operator(op.kernel, inputs, outputs, attrs, op.activation))
 
-    def _look_up(self, step: Step, x: FileTensor, y: FileTensor) -> None:
+    def _look_up(self, op: Op, x: FileTensor, y: FileTensor) -> None:
         levels = x.decode(np.arange(-128, 128))
-        results = KERNELS[step.kernel].compute(tf.constant(levels), **step.attrs)
+        results = KERNELS[op.kernel].compute(tf.constant(levels), **op.attrs)
         table = y.like(f"{y.name}/table", shape=(256,), data=y.encode(results))
         codes, places = (
             FileTensor(f"{y.name}/{part}", x.shape, "int32") for part in ("codes", "places")
@@ -86,38 +86,38 @@ class _Assembler:
             Operator("GATHER", [table, places], [y], {"axis": 0, "batch_dims": 0}),
         ]
 
-    def _operand(self, step: Step, slot: int) -> FileTensor:
-        operand = step.inputs[slot]
+    def _operand(self, op: Op, slot: int) -> FileTensor:
+        operand = op.inputs[slot]
         if not isinstance(operand, Expr):
             return self.tensors[operand.name]
-        quantized = self.simulator.constants(step).get(slot)
+        quantized = self.simulator.constants(op).get(slot)
         if quantized is None:
             array = np.asarray(self.simulator.evaluate(operand))
             key: Any = (array.dtype.name, array.shape, array.tobytes())
             return self._stored.setdefault(
                 key, constant(f"const{len(self._stored)}", array, key[0])
             )
-        # Steps that share weights get the same object from the simulator.
-        key = (id(quantized), step.kernel, step.bits)
+        # Ops that share weights get the same object from the simulator.
+        key = (id(quantized), op.kernel, op.bits)
         if key not in self._stored:
-            self._stored[key] = self._quantized(step, slot, quantized)
+            self._stored[key] = self._quantized(op, slot, quantized)
         return self._stored[key]
 
-    def _quantized(self, step: Step, slot: int, quantized: Quantized) -> FileTensor:
+    def _quantized(self, op: Op, slot: int, quantized: Quantized) -> FileTensor:
         values, scale = np.asarray(quantized.values), np.ravel(quantized.scale)
-        weights, layer = KERNELS[step.kernel].weights, step.layer.rpartition("/")[0] or step.layer
+        weights, layer = KERNELS[op.kernel].weights, op.layer.rpartition("/")[0] or op.layer
         if weights is None:
-            stored = FileTensor(f"{layer}/const", values.shape, f"int{step.bits}", scale)
+            stored = FileTensor(f"{layer}/const", values.shape, f"int{op.bits}", scale)
             stored.zero_point = int(quantized.zero_point)
             stored.data = stored.encode(values)
             return stored
         if slot == 2:
-            dtype = f"int{step.bits * 4}"
+            dtype = f"int{op.bits * 4}"
             codes = np.rint(values / scale.astype(np.float64)).astype(dtype)
             return FileTensor(f"{layer}/bias", codes.shape, dtype, scale, data=codes)
         codes = _transposed(np.rint(values / scale).astype(np.int8), weights.permutation)
-        is_packed = weights.is_packed(step, self.simulator.plan.settings.target)
-        axis = weights.channel_axis if step.per_channel else 0
+        is_packed = weights.is_packed(op, self.simulator.plan.settings.target)
+        axis = weights.channel_axis if op.weights.per_channel else 0
         dtype = "int4" if is_packed else "int8"
         return FileTensor(f"{layer}/weights", codes.shape, dtype, scale, 0, axis, codes)
 

@@ -10,8 +10,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from graph_transforms.commands import silenced_stderr
 from quantize.errors import ExportError
+from quantize.ir.ops import Op
 from quantize.kernels import KERNELS, island
-from quantize.kernels.steps import Step
 from quantize.kernels.table import as_builtin
 from quantize.litert.operators import FileGraph, FileTensor
 from quantize.simulation.simulator import Simulator
@@ -79,27 +79,27 @@ def check(content: bytes, graph: FileGraph, simulator: Simulator) -> tuple[int, 
 
     interpreter = invoke(content, inputs, keep_all=True)
     worst = 0
-    for step in plan.steps:
-        for tensor, simulated in zip(step.outputs, simulator.run(as_builtin(step))):
+    for op in plan.ops:
+        for tensor, simulated in zip(op.outputs, simulator.run(as_builtin(op))):
             stored = graph.simulated[tensor.name]
             if stored not in numbers or simulated.shape.num_elements() == 0:
                 continue
             codes = interpreter.get_tensor(numbers[stored])
-            if step.kernel == "FLOAT" or tensor.dtype == island.UNROUNDED:
-                judge_float(step, codes, simulated.numpy())
+            if op.kernel == "FLOAT" or tensor.dtype == island.UNROUNDED:
+                judge_float(op, codes, simulated.numpy())
             else:
                 gap = int(_steps_apart(stored, codes, simulated.numpy()).max())
-                _judge(step, gap, tensor.is_real)
+                _judge(op, gap, tensor.is_real)
                 worst = max(worst, gap)
             simulator.admit(tensor, stored.decode(codes))
     return worst, float(every_gap.sum() / max(every_gap.size, 1))
 
 
-def _judge(step: Step, gap: int, is_real: bool) -> None:
-    allowed = KERNELS[step.kernel].tolerance[step.bits == 16] if is_real else 0
+def _judge(op: Op, gap: int, is_real: bool) -> None:
+    allowed = KERNELS[op.kernel].tolerance[op.bits == 16] if is_real else 0
     if gap > allowed:
         raise ExportError(
-            f"In LiteRT, the {step.kernel} for {step.layer!r} is {gap} steps from the simulation, "
+            f"In LiteRT, the {op.kernel} for {op.layer!r} is {gap} steps from the simulation, "
             f"where {allowed} is allowed, so the file was not written. A rule can keep the layer "
             "float, or give it another width."
         )
@@ -116,16 +116,16 @@ def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
     return bool(error <= FLOAT_TOLERANCE * size + 1e-5 * np.sqrt(expected.size))
 
 
-def judge_float(step: Step, actual: np.ndarray, expected: np.ndarray) -> None:
-    """Raises an error unless a float step gave in LiteRT what it gives in TensorFlow."""
+def judge_float(op: Op, actual: np.ndarray, expected: np.ndarray) -> None:
+    """Raises an error unless a float op gave in LiteRT what it gives in TensorFlow."""
     if _agree(np.asarray(actual), np.asarray(expected)):
         return
-    if step.kernel == "FLOAT":
-        graph = island.view(step.attrs)
+    if op.kernel == "FLOAT":
+        graph = island.view(op.attrs)
         inner = (node for function in graph.library.function for node in function.node_def)
         if any(_UNSETTLED.fullmatch(node.op) for node in (*graph, *inner)):
             return
     raise ExportError(
-        f"In LiteRT, the float ops at {step.layer!r} do not give what they give in TensorFlow, so "
+        f"In LiteRT, the float ops at {op.layer!r} do not give what they give in TensorFlow, so "
         "the file was not written. Cut them off with `inputs` and `outputs`."
     )

@@ -20,14 +20,14 @@ from graph_transforms.graph import Graph, Node
 from graph_transforms.importing import first_line
 from quantize.data import Samples
 from quantize.errors import ExportError, UnsupportedError
+from quantize.ir.graph import LoweredGraph, listed
+from quantize.ir.ops import Op, Tensor
+from quantize.ir.program import Program
 from quantize.kernels import island
-from quantize.kernels.steps import Step, Tensor
 from quantize.litert import checking, flatbuffer
 from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator, copying
-from quantize.planning.cover import Cover, listed
-from quantize.program import Program
 from quantize.settings import Settings
-from quantize.simulation.runner import Runner, batches
+from quantize.simulation.executor import Executor, batches
 
 _CODES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
@@ -59,60 +59,60 @@ def splice(graph: FileGraph, target: str) -> None:
 
 
 def refuse_unconvertible(
-    program: Program, cover: Cover, settings: Settings, samples: Samples
+    program: Program, lowered: LoweredGraph, settings: Settings, samples: Samples
 ) -> None:
     """Converts and runs each island, to find out before training what `export` would refuse."""
-    waiting = [step for step in cover.steps if step.kernel == "FLOAT"]
+    waiting = [op for op in lowered.ops if op.kernel == "FLOAT"]
     if not waiting:
         return
     batch = [
         x if program.batch_size is not None else x[:1] for x in next(batches(program, samples))
     ]
-    runner = Runner(program, cover, {v.tensor: v.value for v in program.variables})
-    simulator = runner.simulator(batch)
-    for step in cover.steps[: cover.steps.index(waiting[-1]) + 1]:
-        results = simulator.run(step)
-        if step.kernel == "FLOAT":
-            _rehearse(step, simulator.operands(step), results, settings.target)
+    executor = Executor(program, lowered, {v.tensor: v.value for v in program.variables})
+    simulator = executor.simulator(batch)
+    for op in lowered.ops[: lowered.ops.index(waiting[-1]) + 1]:
+        results = simulator.run(op)
+        if op.kernel == "FLOAT":
+            _rehearse(op, simulator.operands(op), results, settings.target)
 
 
-def _rehearse(step: Step, operands: Sequence[Any], results: Sequence[Any], target: str) -> None:
+def _rehearse(op: Op, operands: Sequence[Any], results: Sequence[Any], target: str) -> None:
     def like(value: tf.Tensor) -> FileTensor:
         return FileTensor("", tuple(value.shape), value.dtype.name)
 
     inputs, outputs = list(map(like, operands)), list(map(like, results))
     fed = {}
-    for tensor, operand, value in zip(inputs, step.inputs, operands):
+    for tensor, operand, value in zip(inputs, op.inputs, operands):
         if isinstance(operand, Tensor):
             fed[tensor] = tensor.encode(value.numpy())
         else:
             tensor.data = np.asarray(value)
-    graph = FileGraph([Operator("FLOAT", inputs, outputs, {"step": step})], list(fed), outputs)
+    graph = FileGraph([Operator("FLOAT", inputs, outputs, {"island": op})], list(fed), outputs)
     splice(graph, target)
     try:
         interpreter = checking.invoke(flatbuffer.encode(graph), list(fed.values()))
         for detail, result in zip(interpreter.get_output_details(), results):
-            checking.judge_float(step, interpreter.get_tensor(detail["index"]), result.numpy())
+            checking.judge_float(op, interpreter.get_tensor(detail["index"]), result.numpy())
     except ExportError as error:
         cause = error.__cause__ or "Its results differ from TensorFlow's."
         raise UnsupportedError(
-            f"LiteRT cannot run the float ops at {listed(step.nodes)}: {cause} {_REMEDY}"
+            f"LiteRT cannot run the float ops at {listed(op.nodes)}: {cause} {_REMEDY}"
         ) from None
 
 
-def _located(step: Step, ops: Iterable[str]) -> str:
+def _located(planned: Op, ops: Iterable[str]) -> str:
     """Names ops, each with the island's nodes of that type, or else with the island."""
     nodes = collections.defaultdict(list)
-    for node in island.view(step.attrs):
+    for node in island.view(planned.attrs):
         nodes[node.op].append(node.name)
-    return "; ".join(f"{op} at {listed(nodes[op] or step.nodes)}" for op in dict.fromkeys(ops))
+    return "; ".join(f"{op} at {listed(nodes[op] or planned.nodes)}" for op in dict.fromkeys(ops))
 
 
 def _converted(op: Operator, target: str) -> list[Operator]:
-    step: Step = op.attrs["step"]
+    planned: Op = op.attrs["island"]
     fed = [x for x in op.inputs if x.data is None]
-    body = _read(_convert(step, op.inputs))
-    _refuse_missing_kernels(step, body, target)
+    body = _read(_convert(planned, op.inputs))
+    _refuse_missing_kernels(planned, body, target)
     ours, copies = dict(zip(body.inputs, fed)), []
     for theirs, tensor in zip(body.outputs, op.outputs):
         if theirs.open_axes:
@@ -156,14 +156,14 @@ def _trim_suppression(graph: Graph) -> None:
             padded.replace_uses(valid.output())
 
 
-def _convert(step: Step, operands: Sequence[FileTensor]) -> bytes:
-    graph = island.view(step.attrs)
+def _convert(op: Op, operands: Sequence[FileTensor]) -> bytes:
+    graph = island.view(op.attrs)
     _trim_suppression(graph)
 
     def compute(*fed: tf.Tensor) -> list[tf.Tensor]:
         given = iter(fed)
         values = [next(given) if x.data is None else tf.constant(x.data) for x in operands]
-        return island.build(graph, step.attrs["feeds"], values)
+        return island.build(graph, op.attrs["feeds"], values)
 
     specs = [tf.TensorSpec(x.signature, x.dtype) for x in operands if x.data is None]
     with silenced_stderr(), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
@@ -181,11 +181,11 @@ def _convert(step: Step, operands: Sequence[FileTensor]) -> bytes:
             causes = re.findall(r"error: (?:loc\(.*\): )?(.*)", str(error)) or [first_line(error)]
             raise UnsupportedError(
                 "TensorFlow's converter has no LiteRT form for "
-                f"{_located(step, ops or ['the ops'])}: {causes[0][:300].rstrip('.')}. {_REMEDY}"
+                f"{_located(op, ops or ['the ops'])}: {causes[0][:300].rstrip('.')}. {_REMEDY}"
             ) from None
 
 
-def _refuse_missing_kernels(step: Step, body: FileGraph, target: str) -> None:
+def _refuse_missing_kernels(planned: Op, body: FileGraph, target: str) -> None:
     def is_known(op: Operator) -> bool:
         if target != "litert":
             return op.code in _MICRO
@@ -195,11 +195,11 @@ def _refuse_missing_kernels(step: Step, body: FileGraph, target: str) -> None:
     if missing := [op.code for graph in graphs for op in graph.operators if not is_known(op)]:
         raise UnsupportedError(
             f"The target {target!r} has no kernel, not even in float, for "
-            f"{_located(step, missing)}. {_REMEDY}"
+            f"{_located(planned, missing)}. {_REMEDY}"
         )
     if target != "litert" and any(x.open_axes for graph in graphs for x in graph.tensors):
         raise UnsupportedError(
-            f"The target {target!r} needs fixed sizes, but those at {listed(step.nodes)} depend "
+            f"The target {target!r} needs fixed sizes, but those at {listed(planned.nodes)} depend "
             f"on the data. {_REMEDY}"
         )
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from graph_transforms.attributes import Shape
 from quantize.errors import ExportError
-from quantize.kernels.steps import Tensor
+from quantize.ir.ops import Tensor
 from quantize.settings import check_choice
 from quantize.simulation.model import QuantizedModel
 

@@ -16,8 +16,8 @@ from graph_transforms.attributes import Shape
 from graph_transforms.errors import GraphError
 from graph_transforms.files import PathLike, user_path, write_atomically
 from graph_transforms.importing import first_line
-from quantize.calibration.limits import within_limits
 from quantize.errors import ExportError
+from quantize.ir.graph import FloatNode
 from quantize.litert import (
     assembly,
     checking,
@@ -32,9 +32,10 @@ from quantize.litert import c_array as c_source
 from quantize.litert.examples import Sizes
 from quantize.litert.interface import FilePort
 from quantize.litert.operators import FileGraph
-from quantize.planning.cover import FloatNode, float_lines
+from quantize.passes.lowering.lower import float_lines
+from quantize.passes.scale_limits import within_limits
+from quantize.simulation.executor import Executor
 from quantize.simulation.model import QuantizedModel
-from quantize.simulation.runner import Runner
 from quantize.simulation.simulator import Simulator
 
 # Enough that rounding in float32 cannot carry a ratio of scales past a kernel's limit.
@@ -190,13 +191,13 @@ def _refuse_divergence(qmodel: QuantizedModel) -> None:
 
 def _simulate(qmodel: QuantizedModel, bounds: np.ndarray, shapes: Sequence[Sizes]) -> Simulator:
     """Returns a simulator that holds every tensor of one run."""
-    runner = Runner(qmodel.program, qmodel.plan, qmodel.parameter_values(), bounds)
+    executor = Executor(qmodel.program, qmodel.plan, qmodel.parameter_values(), bounds)
     causes = []
     for batch in examples.candidates(qmodel, shapes):
         try:
-            simulator: Simulator = runner.simulator(batch)
-            for step in qmodel.plan.steps:
-                simulator.run(step)
+            simulator: Simulator = executor.simulator(batch)
+            for op in qmodel.plan.ops:
+                simulator.run(op)
             return simulator
         except (tf.errors.InvalidArgumentError, GraphError) as error:
             causes.append(first_line(error))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from quantize.errors import ExportError
+from quantize.ir.program import Port, Program
 from quantize.litert.operators import FileGraph, FileTensor, Operator, copying
-from quantize.program import Port, Program
 from quantize.settings import check_choice
 
 TYPES = (None, "float32", "int8", "uint8", "int16")

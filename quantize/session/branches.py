@@ -14,7 +14,7 @@ from graph_transforms import attributes, control_flow, importing
 from graph_transforms.affine import FUSED_BATCH_NORMS
 from graph_transforms.graph import Graph, Node, Value, execution_order
 from quantize.input_to_ops import LiveNode, Slot, control_context
-from quantize.planning.region import is_random
+from quantize.passes.lowering.region import is_random
 from quantize.sources.stateless import ASSIGNMENTS
 
 _FLAGS = frozenset({"Placeholder", "PlaceholderWithDefault", "VariableV2", "VarHandleOp"})

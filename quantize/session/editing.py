@@ -10,11 +10,10 @@ from collections.abc import Container
 import tensorflow as tf
 
 from quantize.input_to_ops import InputToOps, Slot
+from quantize.ir.ops import Op, Tensor
+from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS
-from quantize.kernels.steps import Step, Tensor
-from quantize.planning.cover import producers_of
-from quantize.planning.plan import Plan
-from quantize.session import norms
+from quantize.session import batch_norm_freezing
 from quantize.session.inference import Inference
 from quantize.session.network import Network
 from quantize.session.ranges import Ranges
@@ -50,7 +49,7 @@ class Editor:
         done: Container[str],
     ) -> None:
         self._form, self._network, self._plan, self._options = form, network, plan, options
-        self._steps = [step for step in plan.steps if step.layer not in done]
+        self._ops = [op for op in plan.ops if op.layer not in done]
         self._outputs = set(plan.outputs)
         self._places = {x: x for x in plan.inputs if x.is_real} | in_place.places(plan)
         self._places = {t: at for t, at in self._places.items() if form.is_live(at.name)}
@@ -68,7 +67,7 @@ class Editor:
             self._rewriter = Rewriter(consumers, view, plan, form.read, is_on, simulator)
 
     def _find_sites(self) -> dict[str, Site]:
-        producers = producers_of(self._plan.steps)
+        producers = self._plan.producers
         names = Namer(self._plan, self._places, self._form, self._network).names
         sites = {}
         for tensor, (name, contrib_name) in names.items():
@@ -89,7 +88,7 @@ class Editor:
         return asked if is_as_asked else planned.bits
 
     def _after(self, delay: int) -> tf.Tensor:
-        return observing.has_started(self._ranges.step, math.ceil(delay))
+        return observing.has_started(self._ranges.op, math.ceil(delay))
 
     def _bounds(self, number: int, fresh: dict[str, Bounds]) -> Bounds | None:
         """Returns the ends of a range. `fresh` has those of the site that was just updated."""
@@ -115,20 +114,22 @@ class Editor:
         if options.freeze_bn_delay is not None:
             with self._graph.name_scope("quantize/freeze_batch_norm/"):
                 is_frozen = self._after(options.freeze_bn_delay)
-                self._replaced = norms.freeze(self._form, self._network, rewriter, is_frozen)
-        read = {x for step in self._steps for x in step.tensors}
-        inside = {name for step in self._steps for name in step.nodes} | self._form.dropouts
+                self._replaced = batch_norm_freezing.freeze(
+                    self._form, self._network, rewriter, is_frozen
+                )
+        read = {x for planned in self._ops for x in planned.tensors}
+        inside = {name for planned in self._ops for name in planned.nodes} | self._form.dropouts
         for x in self._plan.inputs:
             if x in read and x in self._places:
                 # The loss of an autoencoder reads the input too, and must see it as it is.
                 uses = rewriter.uses(self._live(x))
                 self._round(x, [u for u in uses if u[0].name in inside or _branches(u[0])])
-        for step in self._steps:
-            with self._graph.name_scope(f"{step.layer.partition(':')[0]}/quantized/"):
-                rewriter.round_operands(step)
-                self._requantize(step)
-            for y in filter(self._places.__contains__, step.outputs):
-                self._round(y, rewriter.uses(self._live(y)), KERNELS[step.kernel].ties_outwards)
+        for planned in self._ops:
+            with self._graph.name_scope(f"{planned.layer.partition(':')[0]}/quantized/"):
+                rewriter.round_operands(planned)
+                self._requantize(planned)
+            for y in filter(self._places.__contains__, planned.outputs):
+                self._round(y, rewriter.uses(self._live(y)), KERNELS[planned.kernel].ties_outwards)
         return Record(
             options.is_training,
             options.weight_bits,
@@ -173,15 +174,16 @@ class Editor:
         self._consumers.make_wait(x.op, (end.op for end in bounds))
         return bounds
 
-    def _requantize(self, step: Step) -> None:
+    def _requantize(self, op: Op) -> None:
         """Rounds a tensor again for the one layer that needs it on another range."""
-        if step.kernel != "QUANTIZE" or "#" in (name := step.tensors[0].name):
+        if op.kernel != "QUANTIZE" or op.tensors[0].is_internal:
             return
-        number = self._plan.range_numbers[step.outputs[0].name]
+        name = op.tensors[0].name
+        number = self._plan.range_numbers[op.outputs[0].name]
         if self._form.is_live(name) and (bounds := self._bounds(number, {})):
             live = self._form.tensor(name)
             x = self._replaced.get(live.name, live)
-            uses = [use for use in self._rewriter.uses(live) if use[0].name in step.nodes]
+            uses = [use for use in self._rewriter.uses(live) if use[0].name in op.nodes]
             rounded = observing.quantize_between(x, *bounds, self._bits(number))
             self._rewriter.switch(uses, x, rounded)
 

@@ -13,9 +13,9 @@ from graph_transforms import TransformGraph
 from graph_transforms.control_flow.functions import drop_unused_functions
 from graph_transforms.graph import Graph, GraphDef, Value
 from quantize.errors import ModelError
+from quantize.ir.program import Variable
 from quantize.litert.exporting import ExportReport, export
 from quantize.preparation import prepare
-from quantize.program import Variable
 from quantize.session import fake_quants
 from quantize.session.branches import Surfaced, is_in_loop
 from quantize.session.inference import Inference, without_edits

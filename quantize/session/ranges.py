@@ -51,7 +51,7 @@ class Ranges:
         return self._variables[name]
 
     @functools.cached_property
-    def step(self) -> tf.Tensor:
+    def op(self) -> tf.Tensor:
         """The number of runs so far, this one included."""
         return tf.compat.v1.assign_add(self._variable(STEP, tf.zeros([], tf.int64)), 1)
 

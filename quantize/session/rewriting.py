@@ -14,8 +14,10 @@ import tensorflow as tf
 from graph_transforms.graph import Node
 from quantize.errors import ModelError, QuantizeError
 from quantize.input_to_ops import InputToOps
-from quantize.planning.cover import FloatNode, cover
-from quantize.planning.plan import Plan, make_plan
+from quantize.ir.graph import FloatNode
+from quantize.ir.plan import Plan
+from quantize.passes.lowering.lower import lower
+from quantize.passes.planning import make_plan
 from quantize.session.branches import is_conditional, is_in_loop
 from quantize.session.editing import Editor, Options
 from quantize.session.inference import Inference, without_edits
@@ -63,7 +65,7 @@ def experimental_create_training_graph(
       activation_bits: From 2 to 16. A file stores up to 8 in 8 bits, and more in 16.
       symmetric: Whether activation ranges have zero in their middle.
       quant_delay: The number of steps to train in float first.
-      freeze_bn_delay: The step from which batch norm uses its moving statistics. None is never.
+      freeze_bn_delay: The op from which batch norm uses its moving statistics. None is never.
       scope: A name scope. The ops outside it are left as they are.
     """
     options = Options(True, weight_bits, activation_bits, symmetric, quant_delay, freeze_bn_delay)
@@ -90,8 +92,8 @@ def storage_bits(activation_bits: int) -> int:
 def _rewrite(graph: tf.Graph | None, options: Options, scope: str | None = None) -> None:
     graph = _editable(graph)
     _check(options)
-    # Range variables are named after the steps, so other steps would orphan every checkpoint.
-    settings = Settings(options.weight_bits, storage_bits(options.activation_bits), revision=1)
+    # Range variables are named after the ops, so other ops would orphan every checkpoint.
+    settings = Settings(options.weight_bits, storage_bits(options.activation_bits), in_place=True)
     records = read_records(graph)
     form = Inference(graph, without_edits(graph, records))
     network = Network(form.view, {name for record in records for name in record.added})
@@ -162,9 +164,9 @@ def _plan(
         left_out = {node.name for node in floats}
         kept = dict.fromkeys(node for node in nodes if node.name not in left_out)
         inputs, outputs = ([value.name for value in ends] for ends in network.ends(kept))
-        steps = cover(form.view, inputs, outputs, settings)
-        if not (found := [node for node in steps.floats if node.name not in left_out]):
-            return make_plan(steps, settings), floats
+        ops = lower(form.view, inputs, outputs, settings)
+        if not (found := [node for node in ops.floats if node.name not in left_out]):
+            return make_plan(ops, settings), floats
         floats += found
 
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 
 from graph_transforms.graph import Node, reachable
-from quantize.kernels.steps import Step, Tensor
-from quantize.planning.plan import Plan
+from quantize.ir.ops import Op, Tensor
+from quantize.ir.plan import Plan
 from quantize.session.inference import Inference
 from quantize.session.network import Network
 from quantize.simulation import in_place
@@ -35,25 +35,25 @@ class Namer:
         self._order = {name: i for i, name in enumerate(self._nodes)}
         self._network = network
         self._places = places
-        self._producers: dict[Tensor, Step] = {}
-        self._readers: dict[Tensor, list[Step]] = collections.defaultdict(list)
-        self._origins: dict[Tensor, Tensor] = {}  # Looks through steps that change nothing.
+        self._producers: dict[Tensor, Op] = {}
+        self._readers: dict[Tensor, list[Op]] = collections.defaultdict(list)
+        self._origins: dict[Tensor, Tensor] = {}  # Looks through ops that change nothing.
         self._keys: dict[Tensor, int] = {}  # Equal where towers compute the same.
-        self._layers: dict[Tensor, Step | None] = {}  # The nearest linear op before a tensor.
+        self._layers: dict[Tensor, Op | None] = {}  # The nearest linear op before a tensor.
         self._numbers: dict[object, int] = {}
-        self._twins: dict[int, list[Step]] = collections.defaultdict(list)
-        for step in plan.steps:
-            self._visit(step)
+        self._twins: dict[int, list[Op]] = collections.defaultdict(list)
+        for op in plan.ops:
+            self._visit(op)
         self._prefixes = sorted(set(filter(None, map(self._tower, self._twins.values()))))
         self._ranks = self._rank_ops()
 
         wishes = [
             (x, *self._input_wish(x)) for x in plan.inputs if x in places and self._readers[x]
         ]
-        for step in filter(in_place.has_own_range, plan.steps):
-            for y in step.outputs:
+        for op in filter(in_place.has_own_range, plan.ops):
+            for y in op.outputs:
                 if y in places and not plan.range_of(y).fixed:
-                    wishes.append((y, self._keys[y], *self._wish(step)))
+                    wishes.append((y, self._keys[y], *self._wish(op)))
         self.names: dict[Tensor, tuple[str, str]] = {}
         given: dict[object, tuple[str, str]] = {}
         counts: collections.Counter[str] = collections.Counter()
@@ -65,41 +65,39 @@ class Namer:
                 given[key] = stem + suffix, contrib_stem + suffix
             self.names[tensor] = given[key]
 
-    def _visit(self, step: Step) -> None:
-        inputs = [self._origins.get(x, x) for x in step.tensors]
-        is_placed = step.outputs[0] == self._places.get(inputs[0])
-        if step.kernel in ("IDENTITY", "QUANTIZE") or is_placed:
-            self._origins[step.outputs[0]] = inputs[0]
+    def _visit(self, op: Op) -> None:
+        inputs = [self._origins.get(x, x) for x in op.tensors]
+        is_placed = op.outputs[0] == self._places.get(inputs[0])
+        if op.kernel in ("IDENTITY", "QUANTIZE") or is_placed:
+            self._origins[op.outputs[0]] = inputs[0]
             return
-        parts = in_place.unfolded(step)
+        parts = in_place.unfolded(op)
         weights = self._variables(in_place.source_of(parts[0])) if parts else ()
         sources = tuple(self._keys.get(x, -1) for x in inputs)
-        layer = step if weights else next(filter(None, map(self._layers.get, inputs)), None)
-        # Two like steps on one tensor, such as two slices, are not each other's twins.
-        place = sum(
-            other.kernel == step.kernel for other in self._readers[inputs[0]] if not weights
-        )
+        layer = op if weights else next(filter(None, map(self._layers.get, inputs)), None)
+        # Two like ops on one tensor, such as two slices, are not each other's twins.
+        place = sum(other.kernel == op.kernel for other in self._readers[inputs[0]] if not weights)
         for x in dict.fromkeys(inputs):
-            self._readers[x].append(step)
-        for index, y in enumerate(step.outputs):
-            key = (step.kernel, step.activation, weights, sources, place, index)
+            self._readers[x].append(op)
+        for index, y in enumerate(op.outputs):
+            key = (op.kernel, op.activation, weights, sources, place, index)
             self._keys[y] = self._numbers.setdefault(key, len(self._numbers))
-            self._producers[y], self._layers[y] = step, layer
+            self._producers[y], self._layers[y] = op, layer
         if weights:
-            self._twins[self._keys[step.outputs[0]]].append(step)
+            self._twins[self._keys[op.outputs[0]]].append(op)
 
     def _variables(self, tensor: str) -> tuple[str, ...]:
         start = self._nodes[tensor.rpartition(":")[0]]
         found = reachable([start], lambda node: [value.node for value in node.inputs])
         return tuple(node.name for node in found if node.op in VARIABLE_OPS)
 
-    def _linear(self, step: Step) -> Node:
-        nodes = [self._nodes[name] for name in step.nodes]
+    def _linear(self, op: Op) -> Node:
+        nodes = [self._nodes[name] for name in op.nodes]
         return next((node for node in nodes if node in self._network.layers), nodes[0])
 
-    def _tower(self, twins: list[Step]) -> str:
+    def _tower(self, twins: list[Op]) -> str:
         """Returns the scope that sets the first of several towers apart, unless the model's."""
-        first, *others = sorted((self._linear(step).name for step in twins), key=self._order.get)  # type: ignore[arg-type]
+        first, *others = sorted((self._linear(op).name for op in twins), key=self._order.get)  # type: ignore[arg-type]
         if not others:
             return ""
         depth = next(
@@ -130,18 +128,18 @@ class Namer:
         return names
 
     def _input_wish(self, x: Tensor) -> tuple[object, tuple[int, int], str, str]:
-        step = reader = self._readers[x][0]
-        key = self._keys[step.outputs[0]], [self._origins.get(t, t) for t in step.tensors].index(x)
-        while not self._layers[step.outputs[0]] and self._readers[step.outputs[0]]:
-            step = self._readers[step.outputs[0]][0]
-        stem = self._layer_scope(step.outputs[0]) + "input_quant"
+        op = reader = self._readers[x][0]
+        key = self._keys[op.outputs[0]], [self._origins.get(t, t) for t in op.tensors].index(x)
+        while not self._layers[op.outputs[0]] and self._readers[op.outputs[0]]:
+            op = self._readers[op.outputs[0]][0]
+        stem = self._layer_scope(op.outputs[0]) + "input_quant"
         return key, (_OTHER, self._order[reader.layer]), stem, stem
 
     def _layer_scope(self, tensor: Tensor) -> str:
         layer = self._layers.get(tensor)
         return _scope(self._linear(layer).name) if layer else ""
 
-    def _is_activated(self, step: Step, *scopes: str) -> bool:
+    def _is_activated(self, op: Op, *scopes: str) -> bool:
         """An Identity counts, as it did for contrib, unless only an eval graph may have it: as a
         dropout that is off, or to name an output."""
 
@@ -151,60 +149,60 @@ class Namer:
             is_inside = any(reader in self._network.nodes for reader in node.consumers)
             return scope in scopes and "dropout" not in node.name and (is_inside or not is_named)
 
-        readers = self._nodes[step.nodes[-1]].consumers
-        return bool(step.activation) or any(n.op == "Identity" and counts(n) for n in readers)
+        readers = self._nodes[op.nodes[-1]].consumers
+        return bool(op.activation) or any(n.op == "Identity" and counts(n) for n in readers)
 
-    def _bypassed(self, step: Step) -> Step | None:
+    def _bypassed(self, op: Op) -> Op | None:
         """Returns the layer whose bias a sum reads, if an activation follows that sum."""
-        if step.kernel != "ADD" or len(step.tensors) != 2:
+        if op.kernel != "ADD" or len(op.tensors) != 2:
             return None
-        layers = (self._producers.get(self._origins.get(x, x)) for x in step.tensors)
+        layers = (self._producers.get(self._origins.get(x, x)) for x in op.tensors)
         for layer in layers:
             if layer and in_place.unfolded(layer) and len(layer.nodes) > 1:
                 scope = _scope(self._linear(layer).name)
                 is_bare = not self._is_activated(layer, scope)
-                if is_bare and self._is_activated(step, _scope(step.layer), scope):
+                if is_bare and self._is_activated(op, _scope(op.layer), scope):
                     return layer
         return None
 
-    def _wish(self, step: Step) -> tuple[tuple[int, int], str, str]:
+    def _wish(self, planned: Op) -> tuple[tuple[int, int], str, str]:
         """Returns a site's place in the numbering, the name that it asks for, and contrib's."""
-        last = self._nodes[step.nodes[-1]]
-        is_layer = bool(in_place.unfolded(step)) and last.op != "Mul"
-        kind, stem = self._layer_wish(step) if is_layer else self._join_wish(step)
+        last = self._nodes[planned.nodes[-1]]
+        is_layer = bool(in_place.unfolded(planned)) and last.op != "Mul"
+        kind, stem = self._layer_wish(planned) if is_layer else self._join_wish(planned)
         place = kind, self._order[last.name]
         if stem:
             return place, stem, stem
-        joins = [name for name in step.nodes if name in self._ranks]
-        if step.activation or not joins or last.name != joins[-1] or step.kernel == "SUB":
-            stem = f"{self._layer_scope(step.outputs[0])}{step.kernel.lower()}_quant"
+        joins = [name for name in planned.nodes if name in self._ranks]
+        if planned.activation or not joins or last.name != joins[-1] or planned.kernel == "SUB":
+            stem = f"{self._layer_scope(planned.outputs[0])}{planned.kernel.lower()}_quant"
             return place, stem, stem
         # In TensorFlow 1, `tf.add` made an Add and the operator an AddV2.
         op = "Add" if last.name.rpartition("/")[2].startswith("Add") else last.op
         ending = f"/activation_{op}_quant"
         return place, self._ranks[last.name] + ending, last.name + ending
 
-    def _layer_wish(self, step: Step) -> tuple[int, str]:
-        scope = _scope(self._linear(step).name)
-        readers = self._readers[step.outputs[0]]
-        if self._is_activated(step, scope):
+    def _layer_wish(self, op: Op) -> tuple[int, str]:
+        scope = _scope(self._linear(op).name)
+        readers = self._readers[op.outputs[0]]
+        if self._is_activated(op, scope):
             feeds_sum = any(r.kernel == "ADD" and len(r.tensors) == 2 for r in readers)
             return _BEFORE_SUM if feeds_sum else _BEFORE_ACTIVATION, scope + "act_quant"
-        if step in map(self._bypassed, readers):
+        if op in map(self._bypassed, readers):
             return _BEFORE_ACTIVATION, scope + "conv_quant"
-        if len(step.nodes) > 1 or step.kernel == "DEPTHWISE_CONV_2D":
+        if len(op.nodes) > 1 or op.kernel == "DEPTHWISE_CONV_2D":
             return _BEFORE_NOTHING, scope + "act_quant"
         return _OTHER, scope + "act_quant"
 
-    def _join_wish(self, step: Step) -> tuple[int, str | None]:
-        if layer := self._bypassed(step):
+    def _join_wish(self, op: Op) -> tuple[int, str | None]:
+        if layer := self._bypassed(op):
             return _BEFORE_ACTIVATION, _scope(_scope(self._linear(layer).name)[:-1]) + "act_quant"
-        if step.kernel == "ADD" and len(step.tensors) == 2 and not step.activation:
-            for x in step.tensors:
+        if op.kernel == "ADD" and len(op.tensors) == 2 and not op.activation:
+            for x in op.tensors:
                 layer = self._producers.get(self._origins.get(x, x))
                 scope = _scope(self._linear(layer).name) if layer else ""
                 if layer and in_place.unfolded(layer) and self._is_activated(layer, scope):
-                    return _BEFORE_SUM, _scope(step.layer) + "post_activation_bypass_quant"
+                    return _BEFORE_SUM, _scope(op.layer) + "post_activation_bypass_quant"
         return _OTHER, None
 
 
@@ -216,7 +214,7 @@ def spanned_sites(plan: Plan, names: Mapping[str, object]) -> list[list[str] | N
     members: list[list[str] | None] = [[] for _ in plan.ranges]
     owners = [
         *plan.inputs,
-        *(y for s in plan.steps if in_place.has_own_range(s) for y in s.outputs),
+        *(y for s in plan.ops if in_place.has_own_range(s) for y in s.outputs),
     ]
     for tensor in (tensor for tensor in owners if tensor.is_real):
         number = plan.range_numbers[tensor.name]
@@ -224,8 +222,8 @@ def spanned_sites(plan: Plan, names: Mapping[str, object]) -> list[list[str] | N
         members[number] = (
             [*known, tensor.name] if known is not None and tensor.name in names else None
         )
-    for step in (step for step in plan.steps if step.kernel == "QUANTIZE"):
-        source, result = (plan.range_numbers[t.name] for t in (step.tensors[0], step.outputs[0]))
+    for op in (op for op in plan.ops if op.kernel == "QUANTIZE"):
+        source, result = (plan.range_numbers[t.name] for t in (op.tensors[0], op.outputs[0]))
         first, second = members[result], members[source]
         members[result] = None if first is None or second is None else [*first, *second]
     return members

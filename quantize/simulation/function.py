@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from graph_transforms.graph import Graph, reachable
 from quantize.input_to_ops import InputToOps
-from quantize.planning.plan import Plan
-from quantize.program import Program
-from quantize.simulation import early, gradients, observing, pieces
+from quantize.ir.plan import Plan
+from quantize.ir.program import Program
+from quantize.simulation import ema_ranges, gradients, microbatches, observing
+from quantize.simulation.executor import input_tensors, output_tensors
 from quantize.simulation.importing import bypass_shape_chains, import_view, trace
 from quantize.simulation.quantizers import Grids
 from quantize.simulation.rewiring import apply_plan, take_detour
-from quantize.simulation.runner import input_tensors, output_tensors
 from quantize.simulation.schedule import Schedule
 from quantize.simulation.simulator import Simulator
 
@@ -122,15 +122,15 @@ class Simulation:
             take_detour(consumers, name, detour)
         # The first step only looks: calibration saw the activations under other statistics.
         is_on = observing.has_started(steps, max(schedule.quant_delay, 1))
-        batch = early.round_in_place(graph, self._plan, read, bounds, is_on)
+        batch = ema_ranges.round_in_place(graph, self._plan, read, bounds, is_on)
         moved = {n: observing.switched(is_live, new[n], read(n)) for n in extras.norm_updates}
-        moved[BOUNDS] = early.moved(bounds, batch, steps, schedule.ema_decay)
+        moved[BOUNDS] = ema_ranges.moved(bounds, batch, steps, schedule.ema_decay)
         return {name: tf.stop_gradient(value) for name, value in moved.items()}
 
     def _view(self, detours: Mapping[str, str], updates: Mapping[str, str]) -> Graph:
         """Returns the program's graph. Its outputs are the losses, the masks, then all else."""
-        program, extras, steps = self._program, self._program.training, self._plan.steps
-        read = dict.fromkeys(name for s in steps for e in s.expressions for name in e.tensors())
+        program, extras, ops = self._program, self._program.training, self._plan.ops
+        read = dict.fromkeys(name for s in ops for e in s.expressions for name in e.tensors())
         view = Graph(program.graph_def, output_tensors(program))
         inference = reachable((value.node for value in view.outputs), lambda node: node.producers)
         wanted = [*extras.losses, *extras.masks.values(), *output_tensors(program)]
@@ -141,13 +141,13 @@ class Simulation:
         for name, tensor in extras.detours.items():
             if name not in detours and (value := view.value(tensor)).node not in inference:
                 value.replace_uses(view.value(name))
-        made = [*self._plan.inputs, *(y for step in steps for y in step.outputs)]
+        made = [*self._plan.inputs, *(y for op in ops for y in op.outputs)]
         bypass_shape_chains(view, {tensor.name for tensor in made})
         return view
 
 
 def _is_in(view: Graph, name: str) -> bool:
-    return "#" not in name and name.partition(":")[0] in view.nodes
+    return name.partition(":")[0] in view.nodes
 
 
 def _in_pieces(function: Any, size: int, values: Values, inputs: list[Any]) -> Results:
@@ -159,8 +159,8 @@ def _in_pieces(function: Any, size: int, values: Values, inputs: list[Any]) -> R
 
     *specs, updated = function.structured_outputs
     carried = {name: values[name] for name in updated}
-    (outputs, losses), updates = pieces.in_pieces(run, inputs, size, carried, tuple(specs))
-    outputs = [pieces.joined(y, size, tf.shape(inputs[0])[0]) for y in outputs]
+    (outputs, losses), updates = microbatches.in_pieces(run, inputs, size, carried, tuple(specs))
+    outputs = [microbatches.joined(y, size, tf.shape(inputs[0])[0]) for y in outputs]
     outputs = _with_gradients_for(outputs, list(values.values()))
     return Results(outputs, list(map(tf.reduce_mean, losses)), updates)
 

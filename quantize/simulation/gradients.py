@@ -151,7 +151,7 @@ def damped(weights: Sequence[tf.Tensor], rounded: Sequence[Quantized]) -> list[Q
     """Pulls the weights of all layers towards their present levels.
 
     A weight whose best value lies between two levels is pushed back across the boundary from
-    either side, and flips at every step. The gradient is taken at the level, so it lacks the loss's
+    either side, and flips at every op. The gradient is taken at the level, so it lacks the loss's
     curvature, which says what a flip would cost. The pull supplies that, from the gradient's
     square. Taken relative to the whole model's gradient, it suits a loss of any size.
     """

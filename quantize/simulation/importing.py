@@ -13,7 +13,7 @@ from graph_transforms import collector
 from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.graph import Graph, GraphDef, Value
 from graph_transforms.shapes import infer
-from quantize.kernels.expressions import ELEMENTWISE
+from quantize.ir.expressions import ELEMENTWISE
 
 _AXIS_SLOTS = {"Split": 0, "SplitV": 2}
 # Their results have as many rows as any operand of the same rank whose rows are the batch's.
@@ -59,7 +59,7 @@ def import_view(view: Graph, feeds: Mapping[str, tf.Tensor]) -> tf.Graph:
 
 
 def bypass_shape_chains(view: Graph, computed: Collection[str]) -> None:
-    """Spares float ops whose results are only measured, such as a masked RNN's trial step.
+    """Spares float ops whose results are only measured, such as a masked RNN's trial op.
 
     `computed` names the tensors that are needed anyway.
     """

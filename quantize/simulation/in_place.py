@@ -14,10 +14,10 @@ import tensorflow as tf
 from graph_transforms import affine
 from graph_transforms.graph import Graph
 from quantize.input_to_ops import InputToOps, Slot
+from quantize.ir.expressions import Evaluator, Expr
+from quantize.ir.ops import Op, Tensor
+from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS, RangeRule
-from quantize.kernels.expressions import Evaluator, Expr
-from quantize.kernels.steps import Step, Tensor
-from quantize.planning.plan import Plan
 from quantize.simulation import observing, quantizers
 from quantize.simulation.simulator import Simulator
 
@@ -25,12 +25,12 @@ _CONVOLUTIONS = frozenset({"Conv2D", "Conv3D", "Conv2DBackpropInput", "Depthwise
 _MOVES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "IDENTITY"})
 
 
-def unfolded(step: Step) -> tuple[Expr, Expr | None] | None:
-    """Returns a step's own weights, channels last, and the scale that is folded into them.
+def unfolded(op: Op) -> tuple[Expr, Expr | None] | None:
+    """Returns an op's own weights, channels last, and the scale that is folded into them.
 
-    A step with no weights gives None, as does one whose weights are only such a scale.
+    An op with no weights gives None, as does one whose weights are only such a scale.
     """
-    weights = step.inputs[1] if KERNELS[step.kernel].weights else None
+    weights = op.inputs[1] if KERNELS[op.kernel].weights else None
     if not isinstance(weights, Expr) or weights.op == "broadcast":
         return None
     return (weights.args[0], weights.args[1]) if weights.op == "Mul" else (weights, None)
@@ -53,12 +53,12 @@ def as_stored(values: tf.Tensor, weights: Expr, evaluate: Evaluator) -> tf.Tenso
     return values
 
 
-def has_own_range(step: Step) -> bool:
-    """Says whether a step's outputs take values that its inputs' ranges may not hold."""
-    kernel = KERNELS[step.kernel]
-    if not kernel.keeps_range or not any(x.is_real for x in step.tensors):
-        return step.kernel != "QUANTIZE"
-    has_constants = bool(step.expressions) and not step.kernel.startswith("GATHER")
+def has_own_range(op: Op) -> bool:
+    """Says whether an op's outputs take values that its inputs' ranges may not hold."""
+    kernel = KERNELS[op.kernel]
+    if not kernel.keeps_range or not any(x.is_real for x in op.tensors):
+        return op.kernel != "QUANTIZE"
+    has_constants = bool(op.expressions) and not op.kernel.startswith("GATHER")
     return kernel.rule is RangeRule.SHARED and has_constants
 
 
@@ -70,16 +70,16 @@ def places(plan: Plan) -> dict[Tensor, Tensor]:
     """
     moved: dict[Tensor, Tensor] = {}
     found = {}
-    for step in reversed(plan.steps):
-        kernel = KERNELS[step.kernel]
-        for y in step.outputs:
-            place = moved.get(y) if "#" in y.name else y
+    for op in reversed(plan.ops):
+        kernel = KERNELS[op.kernel]
+        for y in op.outputs:
+            place = moved.get(y) if y.is_internal else y
             if place is None or not y.is_real:
                 continue
-            if kernel.rounds or has_own_range(step):
+            if kernel.rounds or has_own_range(op):
                 found[y] = place
-            elif step.kernel in _MOVES:
-                moved[step.tensors[0]] = place
+            elif op.kernel in _MOVES:
+                moved[op.tensors[0]] = place
     return found
 
 
@@ -133,33 +133,33 @@ class Rewriter:
         self.reroute(uses, plain, result)
         return result
 
-    def round_operands(self, step: Step) -> None:
-        """Puts a step's stored operands on their grids."""
-        if parts := unfolded(step):
-            self._round_weights(step, *parts)
-        elif self._simulator and step.expressions and not KERNELS[step.kernel].weights:
-            for slot, operand in enumerate(step.inputs):
+    def round_operands(self, op: Op) -> None:
+        """Puts an op's stored operands on their grids."""
+        if parts := unfolded(op):
+            self._round_weights(op, *parts)
+        elif self._simulator and op.expressions and not KERNELS[op.kernel].weights:
+            for slot, operand in enumerate(op.inputs):
                 is_plain = isinstance(operand, Expr) and operand.op == "tensor"
-                uses = self._own_uses(step, operand.payload) if is_plain else []  # type: ignore[union-attr]
-                if uses and (rounded := self._simulator.constants(step).get(slot)):
+                uses = self._own_uses(op, operand.payload) if is_plain else []  # type: ignore[union-attr]
+                if uses and (rounded := self._simulator.constants(op).get(slot)):
                     self.switch(uses, uses[0][0].inputs[uses[0][1]], rounded.values)
 
-    def _own_uses(self, step: Step, name: str) -> list[Slot]:
-        """Returns the slots of a step's own ops that read a tensor, and so no regularizer's."""
+    def _own_uses(self, op: Op, name: str) -> list[Slot]:
+        """Returns the slots of an op's own ops that read a tensor, and so no regularizer's."""
         nodes = self._view.nodes
         return [
             (self._graph.get_operation_by_name(node), slot)
-            for node in step.nodes
+            for node in op.nodes
             for slot, value in enumerate(nodes[node].inputs if node in nodes else ())
             if value.name == name
         ]
 
-    def _round_weights(self, step: Step, weights: Expr, scale: Expr | None) -> None:
-        uses = self._own_uses(step, source_of(weights))
+    def _round_weights(self, op: Op, weights: Expr, scale: Expr | None) -> None:
+        uses = self._own_uses(op, source_of(weights))
         plain = self._graph.get_tensor_by_name(source_of(weights))
         if self._simulator:
-            constants = self._simulator.constants(step)
-            values, bias = constants[1].values, step.inputs[2]
+            constants = self._simulator.constants(op)
+            values, bias = constants[1].values, op.inputs[2]
             assert isinstance(bias, Expr)
             error = constants[2].values - self._evaluate(bias)
             if scale is not None:
@@ -169,10 +169,10 @@ class Rewriter:
             self.switch(uses, plain, as_stored(values, weights, self._evaluate))
             self._add_bias_error(*uses[0], error)
             return
-        key = weights, step.weight_bits
+        key = weights, op.weights.bits
         if key not in self._rounded:
             values = quantizers.quantize_weights(
-                self._evaluate(weights), step.weight_bits, True, None, self._least_scale
+                self._evaluate(weights), op.weights.bits, True, None, self._least_scale
             ).values
             stored = as_stored(values, weights, self._evaluate)
             self._rounded[key] = observing.switched(self._is_on, stored, plain)

@@ -14,12 +14,12 @@ import tensorflow as tf
 from graph_transforms.graph import GraphDef
 from quantize.data import Samples
 from quantize.errors import DataError, ModelError, QuantizeError
-from quantize.kernels.expressions import Expr
-from quantize.planning.plan import Plan
-from quantize.program import Port, Program, Variable
+from quantize.ir.expressions import Expr
+from quantize.ir.plan import Plan
+from quantize.ir.program import Port, Program, Variable
 from quantize.simulation import importing
+from quantize.simulation.executor import Executor
 from quantize.simulation.function import BOUNDS, STEPS, Simulation
-from quantize.simulation.runner import Runner
 from quantize.simulation.schedule import Schedule
 from quantize.simulation.strategies import DistributableModel, mean_of_replicas
 from quantize.sources.keras_layers import TRAINING_METHODS
@@ -71,8 +71,7 @@ class QuantizedModel(DistributableModel):
         self.states = [self._add(s.name, s.initial, False) for s in program.states]
         self.calibrated_bounds = self._add("calibrated_bounds", bounds.astype(np.float32), False)
         # In logarithms, so that one learning rate suits ranges of any size.
-        # A spare column makes every loader refuse a checkpoint of revision 1 that would not fit.
-        stretch = np.zeros((len(bounds), 2 + plan.is_revised), np.float32)
+        stretch = np.zeros((len(bounds), 2), np.float32)
         self.range_stretch = self._add("range_stretch", stretch, True)
         self.training_steps = self._add("training_steps", np.zeros((), np.int64), False)
         # tf.train.Checkpoint does not look into Keras's lists.
@@ -112,7 +111,7 @@ class QuantizedModel(DistributableModel):
         if not isinstance(schedule, Schedule | None):
             raise QuantizeError(f"schedule is {schedule!r}, but must be a quantize.Schedule.")
         tuning = set(self._tensor_names[len(self.program.variables) :])
-        operands = (x for step in self.plan.steps for x in step.inputs if isinstance(x, Expr))
+        operands = (x for op in self.plan.ops for x in op.inputs if isinstance(x, Expr))
         if schedule and not all(tuning.isdisjoint(operand.tensors()) for operand in operands):
             raise QuantizeError(
                 "This model's weights were tuned for fine-tuning. Give the schedule to `prepare`."
@@ -136,9 +135,9 @@ class QuantizedModel(DistributableModel):
         """Returns the current weights, by the names under which the plan reads them."""
         return dict(zip(self._tensor_names, map(tf.convert_to_tensor, self.parameters)))
 
-    def runner(self) -> Runner:
+    def executor(self) -> Executor:
         """Returns an eager simulation of the model as it is now."""
-        return Runner(self.program, self.plan, self.parameter_values(), self.bounds().numpy())
+        return Executor(self.program, self.plan, self.parameter_values(), self.bounds().numpy())
 
     def reset_states(self) -> None:
         """Puts a stateful model's state back to its start."""
@@ -280,7 +279,7 @@ class QuantizedModel(DistributableModel):
         if [store[str(i)].shape for i in range(len(store.keys()))] != [v.shape for v in own]:
             raise ModelError(
                 "These weights were saved for another plan. Call `prepare` with the same model, "
-                "samples and arguments as then, and with `revision=1` if release 0.1 saved them."
+                "samples and arguments as then."
             )
         super().load_own_variables(store)
 

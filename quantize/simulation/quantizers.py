@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from quantize.planning.ranges import Range
+from quantize.ir.plan import Range
 
 MIN_SPAN = 1e-9  # Keeps every scale, and every product of two, a normal float32.
 # The largest bias that leaves the accumulator room, by activation width. Ethos-U holds 40 bits.

@@ -1,4 +1,4 @@
-"""Runs steps on TensorFlow tensors, eagerly or into a graph, in float or as the file will."""
+"""Runs ops on TensorFlow tensors, eagerly or into a graph, in float or as the file will."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from quantize.ir.expressions import Evaluator, Expr, sum_inputs
+from quantize.ir.ops import Op, Tensor
+from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS, RangeRule
-from quantize.kernels.expressions import Evaluator, Expr, sum_inputs
-from quantize.kernels.steps import Step, Tensor
 from quantize.kernels.table import compute
-from quantize.planning.plan import Plan
 from quantize.simulation import gradients, quantizers
 from quantize.simulation.quantizers import Grid, Grids, Quantized
 
 
 class FloatSimulator:
-    """Runs steps without rounding. It keeps what it derives from weights and shapes, so it serves
+    """Runs ops without rounding. It keeps what it derives from weights and shapes, so it serves
     one set of weights and one input shape."""
 
     def __init__(self, read: Callable[[str], Any]) -> None:
@@ -30,20 +30,20 @@ class FloatSimulator:
         )
 
     def admit(self, tensor: Tensor, value: Any) -> None:
-        """Sets a tensor that no step of this simulator produced, such as an input."""
+        """Sets a tensor that no op of this simulator produced, such as an input."""
         self.values[tensor.name] = tf.cast(value, tensor.dtype)
 
-    def run(self, step: Step) -> list[tf.Tensor]:
-        """Computes a step from `values`, and adds its outputs to them."""
-        results = self._results(step)
-        self.values.update((y.name, result) for y, result in zip(step.outputs, results))
+    def run(self, op: Op) -> list[tf.Tensor]:
+        """Computes an op from `values`, and adds its outputs to them."""
+        results = self._results(op)
+        self.values.update((y.name, result) for y, result in zip(op.outputs, results))
         return results
 
-    def _results(self, step: Step) -> list[tf.Tensor]:
-        return compute(step, self.operands(step))
+    def _results(self, op: Op) -> list[tf.Tensor]:
+        return compute(op, self.operands(op))
 
-    def operands(self, step: Step) -> list[tf.Tensor]:
-        inputs = step.inputs
+    def operands(self, op: Op) -> list[tf.Tensor]:
+        inputs = op.inputs
         return [self.values[x.name] if isinstance(x, Tensor) else self.evaluate(x) for x in inputs]
 
 
@@ -62,10 +62,10 @@ class Simulator(FloatSimulator):
         self._rounding = gradients.passing if learns else quantizers.with_identity_gradient
         self._weights: dict[Any, Quantized] = {}
         self._constants: dict[Any, dict[int, Quantized]] = {}
-        self._sharers: dict[Any, dict[Any, Step]] = collections.defaultdict(dict)
-        for step in plan.steps:
-            if KERNELS[step.kernel].weights:
-                self._sharers[_weight_key(step)].setdefault(self._bias_key(step), step)
+        self._sharers: dict[Any, dict[Any, Op]] = collections.defaultdict(dict)
+        for op in plan.ops:
+            if KERNELS[op.kernel].weights:
+                self._sharers[_weight_key(op)].setdefault(self._bias_key(op), op)
 
     def grid(self, tensor: Tensor) -> Grid:
         return self.grids[self.plan.range_numbers[tensor.name]]
@@ -83,128 +83,128 @@ class Simulator(FloatSimulator):
         else:
             self.values[tensor.name] = self.quantize(tensor, value)
 
-    def operands(self, step: Step) -> list[tf.Tensor]:
-        constants = self.constants(step)
-        operands = super().operands(step)
+    def operands(self, op: Op) -> list[tf.Tensor]:
+        constants = self.constants(op)
+        operands = super().operands(op)
         return [constants[i].values if i in constants else x for i, x in enumerate(operands)]
 
-    def _results(self, step: Step) -> list[tf.Tensor]:
-        kernel, operands = KERNELS[step.kernel], self.operands(step)
-        if kernel.interpolates and step.bits == 16:
-            results = [self._interpolated(step, *operands)]
-        elif self.learns and _is_pointwise(step, operands):
+    def _results(self, op: Op) -> list[tf.Tensor]:
+        kernel, operands = KERNELS[op.kernel], self.operands(op)
+        if kernel.interpolates and op.bits == 16:
+            results = [self._interpolated(op, *operands)]
+        elif self.learns and _is_pointwise(op, operands):
             with gradients.pointwise_convolutions():
-                results = compute(step, operands, activate=not self._clamp_activates(step))
+                results = compute(op, operands, activate=not self._clamp_activates(op))
         else:
-            results = compute(step, operands, activate=not self._clamp_activates(step))
-        if kernel.weights and kernel.weights.rounds_twice(step, self.plan.settings.target):
-            results = [self._pushed(step, *results)]
+            results = compute(op, operands, activate=not self._clamp_activates(op))
+        if kernel.weights and kernel.weights.rounds_twice(op, self.plan.settings.target):
+            results = [self._pushed(op, *results)]
         if kernel.keeps_range and not kernel.rounds:
             return results
         if kernel.ties_outwards:
-            results = [quantizers.break_ties(results[0], self.grid(step.outputs[0]))]
-        return [self._rounded(step, y, result) for y, result in zip(step.outputs, results)]
+            results = [quantizers.break_ties(results[0], self.grid(op.outputs[0]))]
+        return [self._rounded(op, y, result) for y, result in zip(op.outputs, results)]
 
-    def _pushed(self, step: Step, y: tf.Tensor) -> tf.Tensor:
+    def _pushed(self, op: Op, y: tf.Tensor) -> tf.Tensor:
         """In a second rounding, LiteRT's ties go up, and tflite-micro's away from zero."""
-        push = quantizers.second_rounding(self.constants(step)[2].scale, self.grid(step.outputs[0]))
-        is_up = self.plan.settings.target == "litert" or step.activation in ("RELU", "RELU6")
+        push = quantizers.second_rounding(self.constants(op)[2].scale, self.grid(op.outputs[0]))
+        is_up = self.plan.settings.target == "litert" or op.activation in ("RELU", "RELU6")
         return y + (push if is_up else tf.stop_gradient(tf.sign(y)) * push)
 
-    def _rounded(self, step: Step, tensor: Tensor, value: tf.Tensor) -> tf.Tensor:
-        kernel = KERNELS[step.kernel]
+    def _rounded(self, op: Op, tensor: Tensor, value: tf.Tensor) -> tf.Tensor:
+        kernel = KERNELS[op.kernel]
         if not (self._ranges and tensor.is_real):
             return self.quantize(tensor, value)
         if kernel.keeps_range or kernel.rule is RangeRule.FIXED:
             # Nothing can leave such a range, so there is nothing to mask or to learn.
             return gradients.passing(value, functools.partial(self.quantize, tensor))
         number, rows = self.plan.range_numbers[tensor.name], gradients.sample_rows(value)
-        return self._ranges.quantize(value, number, self._clamp_activates(step), rows)
+        return self._ranges.quantize(value, number, self._clamp_activates(op), rows)
 
-    def _clamp_activates(self, step: Step) -> bool:
+    def _clamp_activates(self, op: Op) -> bool:
         """Says whether clipping to the output's range already does the fused activation's work."""
-        if step.activation is None or step.bits != 8 or not step.outputs[0].is_real:
+        if op.activation is None or op.bits != 8 or not op.outputs[0].is_real:
             return False
         if not (self.learns or tf.executing_eagerly()):
             return False  # At exactly zero, FakeQuant's own gradient is not a ReLU's.
-        grid = self.plan.range_of(step.outputs[0])
+        grid = self.plan.range_of(op.outputs[0])
         low, high = quantizers.fixed_bounds(grid) if grid.fixed else grid.limits
-        return low == 0 and (step.activation == "RELU" or high <= 6)
+        return low == 0 and (op.activation == "RELU" or high <= 6)
 
-    def _interpolated(self, step: Step, x: tf.Tensor) -> tf.Tensor:
-        kernel, source = KERNELS[step.kernel], self.grid(step.tensors[0])
-        function = functools.partial(kernel.compute, **step.attrs)
-        result = self.grid(step.outputs[0])
+    def _interpolated(self, op: Op, x: tf.Tensor) -> tf.Tensor:
+        kernel, source = KERNELS[op.kernel], self.grid(op.tensors[0])
+        function = functools.partial(kernel.compute, **op.attrs)
+        result = self.grid(op.outputs[0])
         exact = function(x if kernel.undefined is None else tf.maximum(x, source.scale))
         table = quantizers.interpolate(function, kernel.undefined, x, source, result)
         return table + (exact - tf.stop_gradient(exact))
 
-    def constants(self, step: Step) -> dict[int, Quantized]:
+    def constants(self, op: Op) -> dict[int, Quantized]:
         """Returns the real operands that the file stores, on their grids, by input slot."""
-        is_weighted = KERNELS[step.kernel].weights is not None
-        key = (_weight_key(step), self._bias_key(step)) if is_weighted else step
+        is_weighted = KERNELS[op.kernel].weights is not None
+        key = (_weight_key(op), self._bias_key(op)) if is_weighted else op
         if key not in self._constants:
-            self._constants[key] = self._linear(step) if is_weighted else self._others(step)
+            self._constants[key] = self._linear(op) if is_weighted else self._others(op)
         return self._constants[key]
 
-    def _bias_key(self, step: Step) -> Any:
-        return step.inputs[2], self.plan.range_numbers[step.tensors[0].name]
+    def _bias_key(self, op: Op) -> Any:
+        return op.inputs[2], self.plan.range_numbers[op.tensors[0].name]
 
-    def _linear(self, step: Step) -> dict[int, Quantized]:
-        weights, bias = self.weights(step), self._static(step, 2)
-        if step.input_mean:
-            errors = (self._static(step, 1) - weights.values) * self.evaluate(step.input_mean)
+    def _linear(self, op: Op) -> dict[int, Quantized]:
+        weights, bias = self.weights(op), self._static(op, 2)
+        if op.input_mean:
+            errors = (self._static(op, 1) - weights.values) * self.evaluate(op.input_mean)
             bias += sum_inputs(errors)
-        scale = self.grid(step.tensors[0]).scale * weights.scale
+        scale = self.grid(op.tensors[0]).scale * weights.scale
         return {1: weights, 2: quantizers.quantize_bias(bias, scale, self._rounding)}
 
-    def _static(self, step: Step, slot: int) -> tf.Tensor:
-        operand = step.inputs[slot]
+    def _static(self, op: Op, slot: int) -> tf.Tensor:
+        operand = op.inputs[slot]
         assert isinstance(operand, Expr)
         return self.evaluate(operand)
 
-    def weights(self, step: Step) -> Quantized:
-        """Returns a step's weights. Steps that share them get one grid, which suits them all."""
-        key = _weight_key(step)
-        if key not in self._weights and self.learns and step.weight_bits < 8:
-            firsts = (next(iter(steps.values())) for steps in self._sharers.values())
-            narrow = [first for first in firsts if first.weight_bits < 8]
+    def weights(self, op: Op) -> Quantized:
+        """Returns an op's weights. Ops that share them get one grid, which suits them all."""
+        key = _weight_key(op)
+        if key not in self._weights and self.learns and op.weights.bits < 8:
+            firsts = (next(iter(ops.values())) for ops in self._sharers.values())
+            narrow = [first for first in firsts if first.weights.bits < 8]
             floats = [self._static(first, 1) for first in narrow]
             rounded = gradients.damped(floats, list(map(self._rounded_weights, narrow)))
             self._weights.update(zip(map(_weight_key, narrow), rounded))
         elif key not in self._weights:
-            self._weights[key] = self._rounded_weights(step)
+            self._weights[key] = self._rounded_weights(op)
         return self._weights[key]
 
-    def _rounded_weights(self, step: Step) -> Quantized:
-        floors = map(self._least_weight_scale, self._sharers[_weight_key(step)].values())
-        is_learned = self.learns and step.weight_bits < 8
+    def _rounded_weights(self, op: Op) -> Quantized:
+        floors = map(self._least_weight_scale, self._sharers[_weight_key(op)].values())
+        is_learned = self.learns and op.weights.bits < 8
         return quantizers.quantize_weights(
-            self._static(step, 1),
-            step.weight_bits,
-            step.per_channel,
-            self.evaluate(step.weight_reach) if step.weight_reach else None,
+            self._static(op, 1),
+            op.weights.bits,
+            op.weights.per_channel,
+            self.evaluate(op.clip_ratio) if op.clip_ratio else None,
             tf.stop_gradient(functools.reduce(tf.maximum, floors)),
-            gradients.learning_scale(step.weight_bits) if is_learned else self._rounding,
+            gradients.learning_scale(op.weights.bits) if is_learned else self._rounding,
         )
 
-    def _least_weight_scale(self, step: Step) -> tf.Tensor:
+    def _least_weight_scale(self, op: Op) -> tf.Tensor:
         """A channel's scale must leave room for its bias, and a rescale that is not zero."""
-        for_bias = tf.abs(self._static(step, 2)) * (1 / quantizers.MAX_BIAS[step.bits])
-        least_ratio = KERNELS[step.kernel].least_ratio(step.bits)
-        for_rescale = self.grid(step.outputs[0]).scale * (4 * least_ratio)
-        return tf.maximum(for_bias, for_rescale) / self.grid(step.tensors[0]).scale
+        for_bias = tf.abs(self._static(op, 2)) * (1 / quantizers.MAX_BIAS[op.bits])
+        least_ratio = KERNELS[op.kernel].least_ratio(op.bits)
+        for_rescale = self.grid(op.outputs[0]).scale * (4 * least_ratio)
+        return tf.maximum(for_bias, for_rescale) / self.grid(op.tensors[0]).scale
 
-    def _others(self, step: Step) -> dict[int, Quantized]:
-        if not any(tensor.is_real for tensor in (*step.tensors, *step.outputs)):
+    def _others(self, op: Op) -> dict[int, Quantized]:
+        if not any(tensor.is_real for tensor in (*op.tensors, *op.outputs)):
             return {}
-        slots = [i for i, operand in enumerate(step.inputs) if isinstance(operand, Expr)]
-        reals = {i: x for i in slots if (x := self._static(step, i)).dtype == tf.float32}
-        return {slot: self._constant(step, value) for slot, value in reals.items()}
+        slots = [i for i, operand in enumerate(op.inputs) if isinstance(operand, Expr)]
+        reals = {i: x for i in slots if (x := self._static(op, i)).dtype == tf.float32}
+        return {slot: self._constant(op, value) for slot, value in reals.items()}
 
-    def _constant(self, step: Step, value: tf.Tensor) -> Quantized:
-        kernel = KERNELS[step.kernel]
-        reals = [t for t in (*step.tensors, *step.outputs) if t.is_real]
+    def _constant(self, op: Op, value: tf.Tensor) -> Quantized:
+        kernel = KERNELS[op.kernel]
+        reals = [t for t in (*op.tensors, *op.outputs) if t.is_real]
         source, result = self.grid(reals[0]), self.grid(reals[-1])
         if kernel.keeps_range:
             if self._ranges:
@@ -215,28 +215,28 @@ class Simulator(FloatSimulator):
             return Quantized(rounded, result.scale, result.zero_point)
         # Anything past `reach` saturates the output whatever the other operand is, so a mask's
         # -1e9 need not set the constant's scale.
-        reach, least_scale = tf.float32.max, 4 * kernel.least_ratio(step.bits) * result.scale
+        reach, least_scale = tf.float32.max, 4 * kernel.least_ratio(op.bits) * result.scale
         if kernel.combines == "sum":
             reach = source.high - source.low + result.high - result.low
         elif kernel.combines == "product":
             least_scale = least_scale / source.scale
-            if step.kernel == "MUL":
+            if op.kernel == "MUL":
                 # At 16 bits the rescale must stay below 1, or the kernel's product overflows.
-                share = 0.45 if step.bits == 16 else 1.0
+                share = 0.45 if op.bits == 16 else 1.0
                 reach = share * (result.high - result.low) / source.scale
 
         def clipped(x: tf.Tensor) -> tf.Tensor:
             return tf.maximum(tf.minimum(x, tf.stop_gradient(reach)), tf.stop_gradient(-reach))
 
         value = gradients.passing(value, clipped) if self.learns else clipped(value)
-        return quantizers.quantize_constant(value, step.bits, least_scale, self._rounding)
+        return quantizers.quantize_constant(value, op.bits, least_scale, self._rounding)
 
 
-def _weight_key(step: Step) -> Any:
-    return step.inputs[1], step.weight_bits, step.per_channel, step.weight_reach
+def _weight_key(op: Op) -> Any:
+    return op.inputs[1], op.weights.bits, op.weights.per_channel, op.clip_ratio
 
 
-def _is_pointwise(step: Step, operands: list[tf.Tensor]) -> bool:
-    if step.kernel != "CONV_2D":
+def _is_pointwise(op: Op, operands: list[tf.Tensor]) -> bool:
+    if op.kernel != "CONV_2D":
         return False
-    return (*operands[1].shape[:2], step.attrs["stride_h"], step.attrs["stride_w"]) == (1,) * 4
+    return (*operands[1].shape[:2], op.attrs["stride_h"], op.attrs["stride_w"]) == (1,) * 4

@@ -15,7 +15,7 @@ from graph_transforms.checkpoints import checkpoint_keys, read_tensors
 from graph_transforms.files import read_message
 from graph_transforms.graph import Graph, parse_input
 from quantize.errors import ModelError
-from quantize.program import Variable
+from quantize.ir.program import Variable
 from quantize.sources.source import Source
 from quantize.sources.stateless import REFERENCE_OPS, VARIABLE_OPS
 

@@ -15,7 +15,7 @@ from graph_transforms.errors import GraphError, suggestion
 from graph_transforms.graph import Graph, Value, parse_input, reachable
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
-from quantize.sources.leftovers import shorten_names
+from quantize.sources.dead_code import shorten_names
 from quantize.sources.safety import refusal
 from quantize.sources.source import (
     PLACEHOLDERS,

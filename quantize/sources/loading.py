@@ -17,10 +17,10 @@ from graph_transforms.errors import GraphError, suggestion
 from graph_transforms.graph import Graph
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
-from quantize.program import Port, Program, State, Training
-from quantize.sources import batches, leftovers, safety, simplifying
+from quantize.ir.program import Port, Program, State, Training
+from quantize.sources import batches, dead_code, safety, simplifying
 from quantize.sources.ends import cut_out, with_sizes
-from quantize.sources.plain import make_plain
+from quantize.sources.float32 import make_plain
 from quantize.sources.readers import read
 from quantize.sources.source import Draft, Request, Source
 from quantize.sources.training import merge, training_tensors
@@ -257,7 +257,7 @@ def specialize(program: Program, shapes: Sequence[Shape] | Mapping[str, Shape]) 
             graph.value(port.tensor).node.set_attr("shape", tf.TensorShape(port.shape))
         simplifying.flatten(graph)
         simplifying.fold(graph, keep=lambda node: node.op == "PreventGradient")
-        leftovers.drop_identities(graph)
+        dead_code.drop_identities(graph)
         merge_duplicates(graph)
         infer(graph)
     for node in detours:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.graph import Graph
 from quantize.errors import ModelError
-from quantize.program import Program
+from quantize.ir.program import Program
 from quantize.sources import closures, keras_layers
 from quantize.sources.source import Request, Source
 from quantize.sources.tracing import Description, Tracer, leaf_names

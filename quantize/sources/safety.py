@@ -11,7 +11,7 @@ from graph_transforms import attributes
 from graph_transforms.control_flow.functions import drop_unused_functions
 from graph_transforms.graph import Graph
 from quantize.errors import ModelError
-from quantize.program import Variable
+from quantize.ir.program import Variable
 
 _CUT = "Cut the graph with `inputs` and `outputs` so that it is left out"
 # Op types, and why a model cannot hold them.

@@ -12,7 +12,7 @@ from graph_transforms.duplicates import merge_duplicates
 from graph_transforms.graph import Graph, Node, reachable
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
-from quantize.sources import closures, leftovers, norms, safety, stateless, weights
+from quantize.sources import batch_norm, closures, dead_code, safety, stateless, weights
 from quantize.sources.source import Draft, Source, is_entry
 
 _LOOPS = closures.LOOPS | {"LoopCond"}
@@ -22,27 +22,27 @@ _CONTROL_FLOW = closures.CALLERS | {"Switch", "RefSwitch"}
 def simplify(draft: Draft, source: Source, *, may_be_frozen: bool) -> None:
     """With `may_be_frozen`, a graph that reads no variable has its weights made variables."""
     graph = draft.graph
-    leftovers.drop_observers(graph)
-    leftovers.settle_fake_quant_ranges(graph)
+    dead_code.drop_observers(graph)
+    dead_code.settle_fake_quant_ranges(graph)
     graph.prune()
     safety.check_ops(graph, stateful=False)
     stateless.expose_constant_variables(draft)
     if flatten(graph):
         stateless.expose_constant_variables(draft)
     stateless.expose_assigned_variables(draft)
-    leftovers.drop_control_edges(graph)
+    dead_code.drop_control_edges(graph)
     _drop_cut_off_extras(draft)
     safety.check_ops(graph, stateful=True)
-    leftovers.drop_identities(graph)
+    dead_code.drop_identities(graph)
     weights.freeze_ranges(draft)
     if source.is_traced:
-        norms.expand_fused_norms(graph)
+        batch_norm.expand_fused_norms(graph)
     _pin_squeezes(graph)
     read = (graph.nodes.get(name) for name in draft.variables)
     is_frozen = may_be_frozen and not any(node and node.op == "Placeholder" for node in read)
     results = weights.layer_results(graph) if is_frozen else ()
     fold(graph)
-    leftovers.drop_identities(graph)
+    dead_code.drop_identities(graph)
     if is_frozen:
         weights.promote_weights(draft, results)
     merge_duplicates(graph)
@@ -60,15 +60,15 @@ def flatten(graph: Graph) -> bool:
     control_flow.drop_dead_branches(graph)
     control_flow.unroll_loops(graph)
     control_flow.drop_dead_branches(graph)
-    leftovers.shorten_names(graph)
-    leftovers.drop_observers(graph)
+    dead_code.shorten_names(graph)
+    dead_code.drop_observers(graph)
     graph.prune()
     return True
 
 
 def fold(graph: Graph, keep: Callable[[Node], bool] = lambda node: False) -> None:
     fold_constants(graph, exclude=lambda node: weights.is_fake_quant(node) or keep(node))
-    leftovers.drop_control_edges(graph)
+    dead_code.drop_control_edges(graph)
 
 
 def _pin_squeezes(graph: Graph) -> None:

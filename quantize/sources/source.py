@@ -12,7 +12,7 @@ from graph_transforms.attributes import Shape
 from graph_transforms.errors import suggestion
 from graph_transforms.graph import Graph, GraphDef, Node
 from quantize.errors import ModelError
-from quantize.program import Variable
+from quantize.ir.program import Variable
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 

@@ -13,7 +13,7 @@ from tensorflow.python.ops import resource_variable_ops
 
 from graph_transforms.graph import Graph, GraphDef, Node, reachable
 from quantize.errors import ModelError
-from quantize.program import Variable
+from quantize.ir.program import Variable
 from quantize.sources.source import End, Source, index_structure
 from quantize.sources.vocabularies import inline_lookups
 

@@ -17,7 +17,7 @@ from graph_transforms.duplicates import attribute_digest
 from graph_transforms.graph import Graph, Node, Value, execution_order, reachable
 from graph_transforms.signatures import output_types
 from quantize.errors import ModelError
-from quantize.program import Training
+from quantize.ir.program import Training
 from quantize.sources.source import Draft
 
 

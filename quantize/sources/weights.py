@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from graph_transforms.affine import FUSED_BATCH_NORMS
 from graph_transforms.graph import Graph, Node, Use, reachable
-from quantize.program import Variable
+from quantize.ir.program import Variable
 from quantize.sources.source import Draft
 from quantize.sources.stateless import freeze
 

@@ -20,17 +20,15 @@ from google.protobuf.message import DecodeError
 
 from graph_transforms.graph import Graph, GraphDef
 from quantize.errors import ModelError
+from quantize.ir.ops import Op
 from quantize.kernels import KERNELS
-from quantize.kernels.steps import Step
 from quantize.sources.safety import check_ops
 
 FORMAT = 1
 # A file can name the dataclasses of these modules and packages, and nothing else.
 _HOMES = (
-    "quantize.program",
+    "quantize.ir",
     "quantize.settings",
-    "quantize.kernels",
-    "quantize.planning",
     "quantize.simulation.schedule",
 )
 _UPGRADE = "Upgrade tf-graph-quantize to load it."
@@ -125,7 +123,7 @@ class _Decoder:
             if known is None or not known.issuperset(fields):
                 raise ModelError(f"The saved model has a {name} of a newer kind. {_UPGRADE}")
             item = classes[name](**{key: self.decode(value) for key, value in fields.items()})
-            if isinstance(item, Step) and item.kernel not in KERNELS:
+            if isinstance(item, Op) and item.kernel not in KERNELS:
                 raise ModelError(f"The saved model needs the kernel {item.kernel!r}. {_UPGRADE}")
             self._objects.append(item)
 

@@ -142,7 +142,7 @@ def _split(
 
 def _default_rate(qmodel: QuantizedModel) -> float:
     """Coarser weights have further to go to their next level, and more to gain from it."""
-    widths = [step.weight_bits for step in qmodel.plan.steps if KERNELS[step.kernel].weights]
+    widths = [step.weights.bits for step in qmodel.plan.ops if KERNELS[step.kernel].weights]
     return 0.04 / 2 ** min(widths, default=8)
 
 

@@ -11,14 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from quantize.calibration.tuning import untuned
 from quantize.data import Samples, collect
 from quantize.errors import DataError, QuantizeError
+from quantize.ir.ops import Tensor
+from quantize.ir.tuning import untuned
 from quantize.kernels.linear import MASKED
-from quantize.kernels.steps import Tensor
+from quantize.simulation.executor import Executor, batches
 from quantize.simulation.model import QuantizedModel
 from quantize.simulation.quantizers import Grids
-from quantize.simulation.runner import Runner, batches
 
 
 class QuantizationLogger(keras.callbacks.Callback):
@@ -96,8 +96,8 @@ def _measure(qmodel: QuantizedModel, samples: Samples) -> dict[str, float]:
             outside[i] += np.count_nonzero(is_low | (x > highs[i] + scales[i]))
             counts[i] += x.size
 
-    rounded = qmodel.runner()
-    exact = Runner(qmodel.program, plan, untuned(qmodel.parameter_values()))
+    rounded = qmodel.executor()
+    exact = Executor(qmodel.program, plan, untuned(qmodel.parameter_values()))
     signal = noise = np.finfo(np.float32).tiny.item()
     for batch in batches(qmodel.program, samples):
         for a, b in zip(exact.run(batch, count), rounded.run(batch)):

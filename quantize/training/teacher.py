@@ -10,16 +10,15 @@ import tensorflow as tf
 from graph_transforms.graph import Graph
 from quantize.data import Samples
 from quantize.errors import ModelError
+from quantize.ir.plan import Plan
+from quantize.ir.program import Program
 from quantize.kernels import KERNELS
-from quantize.planning.cover import producers_of
-from quantize.planning.plan import Plan
-from quantize.program import Program
 from quantize.simulation import importing
-from quantize.simulation.runner import batches, input_tensors, output_tensors
+from quantize.simulation.executor import batches, input_tensors, output_tensors
 
 # Of (target, result), for each element.
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-# One step of an 8-bit probability. Smaller ones round to zero, which has no logarithm.
+# One op of an 8-bit probability. Smaller ones round to zero, which has no logarithm.
 _FLOOR = 1 / 256
 
 
@@ -75,12 +74,12 @@ def choose_losses(program: Program, plan: Plan, targets: Sequence[np.ndarray]) -
 
 def _last_kernel(plan: Plan, output: int) -> str:
     """Returns the kernel that computed an output's values, however they were moved after that."""
-    producers = producers_of(plan.steps)
-    step = producers.get(plan.outputs[output])
-    while step and (KERNELS[step.kernel].keeps_range or step.kernel == "QUANTIZE"):
-        sources = [x for x in step.tensors if x.is_real]
-        step = producers.get(sources[0]) if len(sources) == 1 else None
-    return step.kernel if step else ""
+    producers = plan.producers
+    op = producers.get(plan.outputs[output])
+    while op and (KERNELS[op.kernel].keeps_range or op.kernel == "QUANTIZE"):
+        sources = [x for x in op.tensors if x.is_real]
+        op = producers.get(sources[0]) if len(sources) == 1 else None
+    return op.kernel if op else ""
 
 
 def _divergence(target: tf.Tensor, result: tf.Tensor) -> tf.Tensor:

@@ -4,10 +4,11 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 
-from quantize.calibration import clipping, logits, regression, rounding
+from quantize.analysis.summaries import TENSOR_VALUES, Summariser
+from quantize.calibration import clipping, gptq, regression
 from quantize.calibration.patches import as_matrices, from_matrices, patches
-from quantize.calibration.summaries import TENSOR_VALUES, Summariser
-from quantize.kernels.steps import Step, Tensor
+from quantize.ir.ops import Op, Tensor
+from quantize.passes import logit_centring
 from quantize.simulation import quantizers
 from tests.oracles import normal
 
@@ -27,7 +28,7 @@ def correlated(rows, inputs, seed):
 class PatchesTest(tf.test.TestCase, parameterized.TestCase):
     def check(self, kernel, x, weights, y, **attrs):
         places = np.arange(y.size // y.shape[-1])
-        rows = patches(Step(kernel, (), (), attrs), x, weights.shape, y.shape, places)
+        rows = patches(Op(kernel, (), (), attrs), x, weights.shape, y.shape, places)
         products = rows @ as_matrices(weights, len(rows))
         self.assertAllClose(from_matrices(products, y.shape), y, atol=1e-4)
 
@@ -54,14 +55,12 @@ class RoundingTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.product(bits=[2, 4, 8], per_channel=[True, False])
     def test_feedback_beats_nearest_on_new_inputs(self, bits, per_channel):
         weights, unseen = normal(1, 80, 6), correlated(500, 80, 5)
-        moments = rounding.Moments(correlated(1000, 80, 1), 0.01)
-        codes, scales = rounding.with_feedback(weights, weights == 0, moments, bits, per_channel)
+        moments = gptq.Moments(correlated(1000, 80, 1), 0.01)
+        codes, scales = gptq.with_feedback(weights, weights == 0, moments, bits, per_channel)
         low, high = quantizers.weight_codes(bits)
         self.assertAllInSet(codes, np.arange(low, high + 1))
         self.assertLen(np.unique(scales), 6 if per_channel else 1)
-        plain = np.prod(
-            np.broadcast_arrays(*rounding.nearest(weights, moments.power, bits, True)), 0
-        )
+        plain = np.prod(np.broadcast_arrays(*gptq.nearest(weights, moments.power, bits, True)), 0)
         errors = [np.std(unseen @ (w - weights)) for w in (codes * scales, plain)]
         self.assertLess(errors[0], errors[1] / 2)
 
@@ -88,7 +87,7 @@ class RangeTest(tf.test.TestCase):
     def test_logits_far_below_the_top_get_no_range(self):
         values = 2 * normal(2000, 6)
         values[:, 0] = -200
-        low, high = logits.logit_bounds(summary_of(values))
+        low, high = logit_centring.logit_bounds(summary_of(values))
         self.assertBetween(low, -15, -3)
         self.assertGreater(high, np.sort(values)[:, -2].max())
 

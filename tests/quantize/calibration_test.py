@@ -7,8 +7,8 @@ from absl.testing import parameterized
 from keras import layers
 
 import quantize
-from quantize.calibration.tuning import untuned
-from quantize.simulation.runner import Runner
+from quantize.ir.tuning import untuned
+from quantize.simulation.executor import Executor
 from tests import zoo
 from tests.oracles import MODELS, File, normal, sqnr
 
@@ -37,7 +37,7 @@ def mlp():
 
 
 def weight_bits(qmodel):
-    return [step.weight_bits for step in qmodel.plan.steps if step.kernel == "FULLY_CONNECTED"]
+    return [step.weights.bits for step in qmodel.plan.ops if step.kernel == "FULLY_CONNECTED"]
 
 
 class BestEffortTest(tf.test.TestCase, parameterized.TestCase):
@@ -70,7 +70,7 @@ class BestEffortTest(tf.test.TestCase, parameterized.TestCase):
         qmodel = quantize.prepare(model, x[:48])
         values = qmodel.parameter_values()
         self.assertContainsSubset({"input_scale", "shift"}, {n.split("/")[-1] for n in values})
-        exact = Runner(qmodel.program, qmodel.plan, untuned(values)).run([x[48:]])
+        exact = Executor(qmodel.program, qmodel.plan, untuned(values)).run([x[48:]])
         self.assertAllClose(exact[0], model(x[48:]), atol=1e-4)
 
     def test_four_bit_weights_are_fitted(self):
@@ -104,7 +104,7 @@ class BestEffortTest(tf.test.TestCase, parameterized.TestCase):
         exact = [model(sample[None]).numpy() for sample in x[:20]]
         best, fast = (
             sqnr(exact, [runner.run([sample[None]]) for sample in x[:20]])
-            for runner in (qmodel.runner() for qmodel in qmodels)
+            for runner in (qmodel.executor() for qmodel in qmodels)
         )
         self.assertGreater(best, fast + 3)
 
@@ -139,8 +139,8 @@ class BestEffortTest(tf.test.TestCase, parameterized.TestCase):
         kernel.assign(kernel * is_kept)
         x = smooth(200, 32, 1)
         qmodel = quantize.prepare(model, x, weight_bits=4)
-        step = [step for step in qmodel.plan.steps if step.kernel == "FULLY_CONNECTED"][1]
-        weights = qmodel.runner().simulator([x]).weights(step).values.numpy()
+        step = [step for step in qmodel.plan.ops if step.kernel == "FULLY_CONNECTED"][1]
+        weights = qmodel.executor().simulator([x]).weights(step).values.numpy()
         self.assertIn("correction", " ".join(step.inputs[1].tensors()))
         self.assertFalse(weights[~is_kept].any())
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from quantize.data import collect, read_images
 from quantize.errors import DataError
-from quantize.program import Port
+from quantize.ir.program import Port
 
 X = np.arange(10 * 4 * 3, dtype=np.float32).reshape(10, 4, 3, 1)
 Z = np.arange(20, dtype=np.int32).reshape(10, 2)

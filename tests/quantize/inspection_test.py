@@ -12,7 +12,7 @@ from absl.testing import parameterized
 from ai_edge_litert.interpreter import OpResolverType
 
 import quantize
-from quantize.inspection import twins
+from quantize.inspection import paired_runs
 from tests import oracles, zoo
 from tests.quantize.inspection_helpers import (
     blobs,
@@ -175,7 +175,7 @@ class FiguresTest(tf.test.TestCase, parameterized.TestCase):
     def test_batching_changes_nothing(self):
         model, _, path = converted(4)
         whole = quantize.compare(model, path, blobs(50), layers=False)
-        with mock.patch.object(twins, "BATCH_VALUES", 24 * 7):
+        with mock.patch.object(paired_runs, "BATCH_VALUES", 24 * 7):
             pieces = quantize.compare(model, path, blobs(50), layers=False)
         self.assertAllClose(*(dataclasses.astuple(c.outputs[0])[1:8] for c in (whole, pieces)))
 

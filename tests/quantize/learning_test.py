@@ -156,7 +156,7 @@ class GradientTest(tf.test.TestCase, parameterized.TestCase):
         # Sums in another order may put a value that is near a boundary on its other side.
         # At 16 bits a step is only a few hundred roundings of a float32.
         most, mean = (8, 1) if "activation_bits" in options else (2.01, 0.02)
-        for y in (qmodel.runner().run([x])[0], compiled[0]):
+        for y in (qmodel.executor().run([x])[0], compiled[0]):
             self.assertAllClose(y, graph[0], atol=most * step, rtol=0)
             self.assertLess(np.mean(np.abs(y - graph[0])), mean * step)
         self.assertGreater(sqnr(graph[1:], compiled[1:]), 25)

@@ -6,8 +6,8 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import quantize
-from quantize.calibration.tuning import untuned
-from quantize.simulation.runner import Runner
+from quantize.ir.tuning import untuned
+from quantize.simulation.executor import Executor
 from tests.devices import run_on_micro
 from tests.oracles import File, normal, sqnr, steps_apart
 
@@ -39,7 +39,7 @@ class NarrowWeightsTest(tf.test.TestCase, parameterized.TestCase):
     def test_turning_the_weights_leaves_each_channels_mean(self, layer):
         model, x = single(layer), normal(128, 8, 8, 4) + 1
         qmodel = quantize.prepare(model, x, rules=NARROW)
-        plain = Runner(qmodel.program, qmodel.plan, untuned(qmodel.parameter_values()))
+        plain = Executor(qmodel.program, qmodel.plan, untuned(qmodel.parameter_values()))
         self.assertAllClose(plain.run([x])[0], model(x), atol=1e-4)
         before = qmodel(x).numpy()
 

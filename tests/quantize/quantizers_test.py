@@ -6,7 +6,7 @@ from absl.testing import parameterized
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantize.planning.ranges import Range
+from quantize.ir.plan import Range
 from quantize.simulation import gradients, quantizers
 from tests.oracles import normal
 

@@ -9,7 +9,7 @@ import tf_keras
 from absl.testing import parameterized
 
 import quantize
-from quantize.simulation.runner import Runner
+from quantize.simulation.executor import Executor
 from tests.oracles import File, normal, sqnr, steps_apart
 
 L = keras.layers
@@ -92,7 +92,7 @@ class NormTest(Case):
         model, x = built(L.LayerNormalization(epsilon=0.01)), rows(1000)
         qmodel = quantize.prepare(model, x, effort="fast")
         self.assertEqual(str(qmodel.plan).count("RSQRT"), 2)
-        (y,) = Runner(qmodel.program, qmodel.plan, qmodel.parameter_values()).run([x])
+        (y,) = Executor(qmodel.program, qmodel.plan, qmodel.parameter_values()).run([x])
         self.assertAllClose(y, model(x), atol=1e-4)
 
     def test_a_gamma_on_one_term_alone_is_no_norm(self):

@@ -155,7 +155,7 @@ class WideningTest(tf.test.TestCase, parameterized.TestCase):
 
     def test_only_the_cause_is_widened(self):
         qmodel, *_ = self.convert(lambda x: offset(mlp(x, 8, 3)), plain)
-        widths = [step.bits for step in qmodel.plan.steps if step.kernel == "FULLY_CONNECTED"]
+        widths = [step.bits for step in qmodel.plan.ops if step.kernel == "FULLY_CONNECTED"]
         self.assertEqual(widths, [8, 8, 8, 16])
 
     @parameterized.parameters((denoiser, timed), (offset, plain))

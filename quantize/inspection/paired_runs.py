@@ -1,0 +1,168 @@
+"""Runs a float model and a file on the same samples, with their inputs and outputs paired."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from quantize.data import Samples
+from quantize.errors import DataError, ModelError
+from quantize.inspection.tflite import Execution, File, squeezed
+from quantize.ir.graph import LoweredGraph
+from quantize.ir.program import Program
+from quantize.litert.operators import FileTensor
+from quantize.simulation.executor import BATCH_VALUES, MAX_BATCH, Executor
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    rows: np.ndarray  # The samples' positions. Repeats may follow them, to fill the batch.
+    inputs: list[np.ndarray]  # As the graph takes them.
+    calls: int  # How many runs of the file that takes.
+
+
+class PairedRun:
+    def __init__(
+        self,
+        program: Program,
+        lowered: LoweredGraph,
+        file: File,
+        samples: Samples,
+        executor: Executor | None = None,
+    ) -> None:
+        """`executor` is what the file is compared with, if that is not the float model."""
+        variables = {variable.tensor: variable.value for variable in program.variables}
+        self._runner = executor or Executor(program, lowered, variables)
+        self.program, self.lowered, self.file, self.samples = program, lowered, file, samples
+        self.input_names = [x.name for x in program.inputs] + [s.name for s in program.states]
+        self.inputs = self._pair_inputs()
+        first = self.inputs[0]
+        is_free = program.batch_size is None and first.shape[:1] and file.open_shapes[first][0]
+        # How many samples one run of the file takes.
+        self.call_size = first.shape[0] if is_free else program.batch_size or 1
+        batch = next(self.batches(np.arange(len(samples)), 1))
+        given = [*batch.inputs, *(state.initial for state in program.states)]
+        self._input_shapes = {x: self._shape(x, v.shape) for x, v in zip(self.inputs, given)}
+        # The shape of each of the graph's tensors in one such run.
+        self.shapes: dict[str, Shape] = {}
+        probe = self.executor()
+        outputs = probe.run(batch.inputs, lambda t, v: self.shapes.update({t.name: (*v.shape,)}))
+        self.outputs = self._pair_outputs(given, list(map(np.asarray, [*outputs, *probe.state])))
+
+    def executor(self) -> Executor:
+        """Returns the one executor, back at its first state: it keeps what it derived."""
+        self._runner.state = [state.initial for state in self.program.states]
+        return self._runner
+
+    def execution(self, keep_all: bool = False) -> Execution:
+        return Execution(self.file, self._input_shapes, keep_all)
+
+    def _by_name(
+        self, names: Sequence[str], tensors: Sequence[FileTensor], kind: str
+    ) -> list[FileTensor] | None:
+        known = {self.file.names[t].removesuffix(":0"): t for t in tensors}
+        if len(names) != len(tensors):
+            raise ModelError(
+                f"{self.file.path} has the {kind} {list(known)}, but the model has {names}. Give "
+                f"the model that the file was made from, with the same `{kind}`."
+            )
+        names = [name.removesuffix(":0") for name in names]
+        return [known[name] for name in names] if set(names) == set(known) else None
+
+    def _pair_inputs(self) -> list[FileTensor]:
+        """Pairs by name, or else by shape, with those of one shape in the order of their names."""
+        file = self.file
+        if named := self._by_name(self.input_names, file.inputs, "inputs"):
+            return named
+        left = sorted(file.inputs, key=lambda t: (len(file.names[t]), file.names[t]))
+        paired = []
+        for x in self.samples.inputs:
+            fits = (t for t in left if squeezed(t.shape[1:]) == squeezed(x.shape[1:]))
+            paired.append(next(fits, left[0]))
+            left.remove(paired[-1])
+        return paired + left
+
+    def _shape(self, tensor: FileTensor, given: Shape) -> Shape:
+        allowed = self.file.open_shapes[tensor]
+        if self.file.takes(tensor, given):
+            return tensor.shape if squeezed(tensor.shape) == squeezed(given) else given
+        raise DataError(
+            f"The input {self.file.names[tensor]!r} of {self.file.path} has the shape {allowed}, "
+            f"but the samples give {given}. Give samples of the file's size, and the model that "
+            "the file was made from."
+        )
+
+    def _pair_outputs(self, given: list[np.ndarray], wanted: list[np.ndarray]) -> list[FileTensor]:
+        """Pairs by name, or else by values: the converter renames and reorders outputs."""
+        program, execution = self.program, self.execution()
+        names = [*(y.name for y in program.outputs), *(f"{s.name}_next" for s in program.states)]
+        named = self._by_name(names, self.file.outputs, "outputs")
+        self._call(execution, given)
+        left = {y: y.decode(execution.codes(y)) for y in self.file.outputs}
+        paired = []
+        for i, value in enumerate(wanted):
+            gaps = {
+                y: np.abs(np.subtract(x.ravel(), value.ravel(), dtype=np.float64)).sum()
+                for y, x in left.items()
+                if x.size == value.size and (not named or y is named[i])
+            }
+            if not gaps:
+                raise ModelError(
+                    f"The model's output {names[i]!r} has the shape {value.shape}, but those of "
+                    f"{self.file.path} have {[x.shape for x in left.values()]}. Give the model "
+                    "that the file was made from, with the same `outputs`."
+                )
+            paired.append(min(gaps, key=gaps.__getitem__))
+            del left[paired[-1]]
+        return paired
+
+    def batches(self, rows: np.ndarray, most_calls: int = MAX_BATCH) -> Iterator[Batch]:
+        program, inputs = self.program, self.samples.inputs
+        calls = BATCH_VALUES // (self.call_size * sum(x[0].size for x in inputs))
+        is_single = program.batch_size is not None or program.states
+        needed = math.ceil(len(rows) / self.call_size)
+        count = math.ceil(needed / (1 if is_single else max(1, min(calls, most_calls))))
+        size = self.call_size * math.ceil(needed / count)  # Each new size is derived anew.
+        for start in range(0, len(rows), size):
+            own = rows[start : start + size]
+            calls = math.ceil(len(own) / self.call_size)
+            filled = own[0] if program.batch_size == 0 else np.resize(own, calls * self.call_size)
+            yield Batch(own, [x[filled] for x in inputs], calls)
+
+    def _call(self, execution: Execution, values: Sequence[np.ndarray]) -> None:
+        shapes = self._input_shapes
+        execution.run({x: np.reshape(v, shapes[x]) for x, v in zip(self.inputs, values)})
+
+    def run_file(
+        self, execution: Execution, batch: Batch, tensors: Sequence[FileTensor]
+    ) -> list[list[np.ndarray]]:
+        """Returns each tensor's codes from each call. A state goes on from the call before."""
+        found: list[list[np.ndarray]] = [[] for _ in tensors]
+        pieces = [np.split(x, batch.calls) if batch.calls > 1 else [x] for x in batch.inputs]
+        for inputs in zip(*pieces):
+            state = [state.initial for state in self.program.states]
+            if execution.seconds:
+                ends = self.outputs[len(self.program.outputs) :]
+                state = [y.decode(execution.codes(y)) for y in ends]
+            self._call(execution, [*inputs, *state])
+            for parts, tensor in zip(found, tensors):
+                parts.append(execution.codes(tensor))
+        return found
+
+    def joined(self, name: str, parts: Sequence[np.ndarray], whole: Sequence[int]) -> np.ndarray:
+        """Joins a tensor's values from each call, along whichever axis counts samples."""
+        one = self.shapes[name]
+        axis = next((i for i, (a, b) in enumerate(zip(one, whole)) if a != b), 0)
+        if sum(part.size for part in parts) != math.prod(whole):
+            raise ModelError(
+                f"The size of {name!r} depends on the input's values, or it mixes samples, so it "
+                "cannot be compared. End the model before it with `outputs`."
+            )
+        if axis == 0:
+            return np.concatenate(parts, axis=None).reshape(whole)
+        return np.concatenate([part.reshape(one) for part in parts], axis)

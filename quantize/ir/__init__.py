@@ -1,0 +1,1 @@
+"""The intermediate representation: plain data that is rewritten, simulated and saved."""

@@ -1,0 +1,1 @@
+"""Rewrites of the IR. `quantize/pipeline.py` lists them in order."""

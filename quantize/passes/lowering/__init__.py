@@ -1,0 +1,1 @@
+"""Lowers a TensorFlow graph to ops of the kernel table, and float islands."""

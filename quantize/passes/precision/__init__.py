@@ -1,0 +1,1 @@
+"""Chooses each op's bit width."""

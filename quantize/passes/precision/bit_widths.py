@@ -1,0 +1,106 @@
+"""Gives each op its widths, and converts tensors where neighbours differ."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from quantize.ir.expressions import Expr
+from quantize.ir.graph import LoweredGraph
+from quantize.ir.ops import Op, Tensor
+from quantize.kernels import KERNELS, RangeRule
+from quantize.kernels.softmax import LEAST_POWER
+from quantize.kernels.table import as_builtin
+from quantize.settings import Rule, Settings
+
+
+def requantize(tensor: Tensor, suffix: str, bits: int, nodes: tuple[str, ...]) -> Op:
+    output = tensor.derived(f"{suffix}")
+    return Op("QUANTIZE", (tensor,), (output,), nodes=nodes).with_bits(bits)
+
+
+def assign_widths(
+    lowered: LoweredGraph,
+    settings: Settings,
+    sensitive: Collection[Op],
+    forced: Mapping[Op, int],
+    wide_ports: Collection[Tensor] = (),
+) -> tuple[LoweredGraph, dict[Tensor, int]]:
+    """Returns the ops with their widths, and each real tensor's.
+
+    `sensitive` ops work in 16 bits, but their results go back to the model's width at an output.
+    The results of those with a `forced` width, or that a rule names, stay as they are.
+    Inputs and outputs in `wide_ports` have 16 bits, unless a rule says otherwise.
+    """
+    readers = lowered.readers
+    ops: list[Op] = []
+    widths: dict[Tensor, int] = {}
+    pinned: set[Tensor] = set()
+
+    def asked(op: Op) -> int | None:
+        return settings.rule_for(*op.nodes).activation_bits or forced.get(op)
+
+    def usual(port: Tensor) -> int:
+        return 16 if port in wide_ports else settings.activation_bits
+
+    def converted(tensor: Tensor, bits: int, nodes: tuple[str, ...]) -> Tensor:
+        if widths.get(tensor, bits) == bits:
+            return tensor
+        op = requantize(tensor, f"int{bits}", bits, nodes)
+        if op.outputs[0] not in widths:
+            ops.append(op)
+            widths[op.outputs[0]] = bits
+        return op.outputs[0]
+
+    for i, tensor in enumerate(lowered.inputs):
+        wishes = {asked(op) for op in readers.get(tensor, ())}
+        wish = 16 if i >= len(lowered.inputs) - lowered.states else None
+        if tensor.is_real:
+            widths[tensor] = wish or (len(wishes) == 1 and wishes.pop()) or usual(tensor)
+
+    for op in lowered.ops:
+        kernel = KERNELS[op.kernel]
+        given = {widths[x] for x in op.tensors if x.is_real}
+        bits = asked(op) or (16 if op in sensitive else settings.activation_bits)
+        is_free = kernel.rule is RangeRule.FOLLOWS or (kernel.keeps_range and not asked(op))
+        if is_free and len(given) == 1:
+            bits = given.pop()
+        bits = kernel.only_width(op) or bits
+        if bits not in (available := kernel.widths(settings.target)):
+            bits = available[0]
+        if asked(op) or (kernel.keeps_range and not pinned.isdisjoint(op.tensors)):
+            pinned.update(op.outputs)
+        op = op.renamed({x: converted(x, bits, op.nodes) for x in op.tensors})
+        ops.append(_with_widths(op, bits, settings, settings.rule_for(*op.nodes)))
+        widths.update((y, bits) for y in op.outputs if y.is_real)
+
+    outputs = []
+    for i, tensor in enumerate(lowered.outputs):
+        is_state = i >= len(lowered.outputs) - lowered.states
+        wish = 16 if is_state else widths.get(tensor) if tensor in pinned else None
+        outputs.append(converted(tensor, wish or usual(tensor), (tensor.name,)))
+    return dataclasses.replace(lowered, ops=tuple(ops), outputs=tuple(outputs)), widths
+
+
+def _with_widths(op: Op, bits: int, settings: Settings, rule: Rule) -> Op:
+    weights = KERNELS[op.kernel].weights
+    if bits == 16 or settings.target != "litert":  # Beyond XNNPACK's reach.
+        op = as_builtin(op)
+    if op.kernel == "SOFTMAX" and bits == 16:
+        op = op.replace(attrs={**op.attrs, "least_power": LEAST_POWER})
+    if weights is None:
+        return op.with_bits(bits)
+    weight_bits = rule.weight_bits or settings.weight_bits
+    # Where 4 bits would be stored in 8, they cost accuracy and save nothing; Vela compresses them.
+    is_stored_wide = bits not in weights.packed.get(settings.target, ())
+    # A norm's scales, and filters that a rule made, are few and have no slack to give.
+    operand = op.inputs[1]
+    is_exact = isinstance(operand, Expr) and (
+        operand.op == "broadcast" or not any(operand.tensors())
+    )
+    if is_exact or (weight_bits <= 4 and is_stored_wide and settings.target != "ethos-u"):
+        weight_bits = 8
+    per_channel = settings.per_channel if rule.per_channel is None else rule.per_channel
+    if weight_bits <= 4 and settings.target in weights.packs_per_tensor:
+        per_channel = False
+    return op.with_bits(bits).with_weights(bits=weight_bits, per_channel=per_channel)

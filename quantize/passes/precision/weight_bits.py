@@ -1,0 +1,76 @@
+"""Adjusts the grids of weights to what each layer can spare, and makes narrow ones learn."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from quantize.analysis.channels import weight_users
+from quantize.ir.expressions import Evaluator
+from quantize.ir.ops import Op
+from quantize.ir.plan import Plan
+from quantize.ir.tuning import Tuning
+from quantize.passes.affine_folding import is_scaling
+
+# The share of all weights that may stay at 8 bits: in depthwise layers, and in other small ones.
+DEPTHWISE_SHARE = 1 / 4
+SMALL_SHARE = 1 / 6
+SMALL_WEIGHTS_PER_LAYER = 768  # Keeps the second kind from growing with the model's width.
+# The largest scale over the median. Up to this, rounding them adds less than the input's rounding.
+EVEN_SCALES = 4
+MANY_CHANNELS = 64
+
+
+def spare_cheap_layers(plan: Plan, evaluate: Evaluator) -> Plan:
+    """Keeps the smallest layers at 8 bits: they add few bytes, and have few weights to average
+    errors over. A width that a rule asks for stays."""
+    users = weight_users(plan)
+    sizes = {weights: math.prod(evaluate(weights).shape) for weights in users}
+    total = sum(sizes.values())
+    allowances = {
+        True: total * DEPTHWISE_SHARE,
+        False: min(total * SMALL_SHARE, SMALL_WEIGHTS_PER_LAYER * len(users)),
+    }
+    spared = set()
+    for weights in sorted(users, key=sizes.__getitem__):
+        ops = users[weights]
+        if any(s.weights.bits == 8 or plan.settings.rule_for(*s.nodes).weight_bits for s in ops):
+            continue
+        is_depthwise = ops[0].kernel == "DEPTHWISE_CONV_2D"
+        if sizes[weights] <= allowances[is_depthwise]:
+            allowances[is_depthwise] -= sizes[weights]
+            spared.update(ops)
+    widened = (op.with_weights(bits=8) if op in spared else op for op in plan.ops)
+    return dataclasses.replace(plan, ops=tuple(widened))
+
+
+def share_even_scales(plan: Plan, evaluate: Evaluator) -> Plan:
+    """Puts a standalone norm's scales on one grid where they are alike, since a grid for each
+    takes more bytes than all else in the layer."""
+
+    def is_even(op: Op) -> bool:
+        if not is_scaling(op) or plan.settings.rule_for(*op.nodes).per_channel:
+            return False
+        scales = np.abs(evaluate(op.expressions[0]))
+        is_alike = scales.max() <= EVEN_SCALES * np.median(scales)
+        return op.bits == 8 and scales.size >= MANY_CHANNELS and is_alike
+
+    ops = (op.with_weights(per_channel=False) if is_even(op) else op for op in plan.ops)
+    return dataclasses.replace(plan, ops=tuple(ops))
+
+
+def learn_scales(plan: Plan, tuning: Tuning) -> Plan:
+    """Gives each layer with weights of under 8 bits a reach that training can move."""
+    changed = {}
+    for ops in weight_users(plan).values():
+        reaches = {}
+        for op in ops:
+            if op.weights.bits < 8 and op.clip_ratio is None:
+                kind = op.weights.bits, op.weights.per_channel
+                if kind not in reaches:
+                    shape = op.outputs[0].shape[-1:] if op.weights.per_channel else ()
+                    reaches[kind] = tuning.reach(op, np.ones([size or 1 for size in shape]))
+                changed[op] = op.replace(clip_ratio=reaches[kind])
+    return dataclasses.replace(plan, ops=tuple(changed.get(op, op) for op in plan.ops))
