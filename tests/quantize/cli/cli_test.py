@@ -20,7 +20,7 @@ from quantize import cli
 from tests import oracles
 from tests.quantize.inspection_helpers import blobs, converted, scratch
 
-ROOT = pathlib.Path(__file__).resolve().parents[2]
+ROOT = pathlib.Path(__file__).resolve().parents[3]
 
 
 class Terminal(io.StringIO):

@@ -20,7 +20,7 @@ from quantize.storage import encoding
 from tests.oracles import File, normal, sqnr
 
 L = keras.layers
-ROOT = pathlib.Path(__file__).parents[2]
+ROOT = pathlib.Path(__file__).parents[3]
 FIXTURES = pathlib.Path(__file__).with_name("fixtures")
 X, Y = normal(16, 5, 3), normal(16, 2, seed=1)
 

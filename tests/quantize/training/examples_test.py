@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 
 from tests.oracles import File
 
-EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
 
 
 class ExamplesTest(tf.test.TestCase, parameterized.TestCase):

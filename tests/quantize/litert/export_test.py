@@ -174,7 +174,7 @@ class FormatTest(tf.test.TestCase):
         other = subprocess.run(
             [sys.executable, "-c", script],
             env={**os.environ, "PYTHONHASHSEED": "7"},
-            cwd=pathlib.Path(__file__).parents[2],
+            cwd=pathlib.Path(__file__).parents[3],
             capture_output=True,
             check=True,
             text=True,

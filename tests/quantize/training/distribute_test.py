@@ -43,7 +43,7 @@ class DistributeTest(tf.test.TestCase, parameterized.TestCase):
                 paths.append(pathlib.Path(self.get_temp_dir(), f"{i}.npz"))
                 process = subprocess.Popen(
                     [sys.executable, "-m", distribute_worker.__name__, paths[-1]],
-                    cwd=pathlib.Path(__file__).parents[2],
+                    cwd=pathlib.Path(__file__).parents[3],
                     env=os.environ | environment,
                 )
                 processes.append(stack.enter_context(process))

@@ -20,7 +20,7 @@ from quantize.sources import load
 from tests.quantize.sources_helpers import normal, ops, randomize, run, spec
 
 v1 = tf.compat.v1
-MODELS = pathlib.Path(__file__).parents[3] / "shared" / "models"
+MODELS = pathlib.Path(__file__).parents[4] / "shared" / "models"
 
 
 def small_model(k, *extra):
