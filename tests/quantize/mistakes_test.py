@@ -19,7 +19,7 @@ from PIL import Image
 import quantize
 from quantize import cli, storage
 from tests import oracles
-from tests.quantize.cli_test import run
+from tests.quantize.cli.cli_test import run
 from tests.quantize.inspection_helpers import scratch
 
 X = oracles.normal(16, 4)

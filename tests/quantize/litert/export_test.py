@@ -170,7 +170,7 @@ class FormatTest(tf.test.TestCase):
         self.assertEqual({op: ours[op] for op in common}, {op: theirs[op] for op in common})
 
     def test_another_process_writes_the_same_bytes(self):
-        script = "from tests.quantize.export_test import digest; print(digest())"
+        script = "from tests.quantize.litert.export_test import digest; print(digest())"
         other = subprocess.run(
             [sys.executable, "-c", script],
             env={**os.environ, "PYTHONHASHSEED": "7"},

@@ -13,7 +13,7 @@ from quantize.simulation.executor import Executor
 from tests.oracles import File, normal, sqnr, steps_apart
 
 L = keras.layers
-FIXTURES = pathlib.Path(__file__).with_name("fixtures")
+FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 GAMMA, BETA = 1 + 0.1 * normal(32, seed=1), 0.3 * normal(32, seed=2)
 
 

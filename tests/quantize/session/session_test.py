@@ -15,7 +15,7 @@ from tests.oracles import sqnr
 from tests.quantize.contrib_fixtures import models
 from tests.quantize.session_helpers import IMAGES, Script, evaluated, trained
 
-FIXTURES = pathlib.Path(models.__file__).parents[1]
+FIXTURES = pathlib.Path(models.__file__).parent
 
 
 def one_norm(x, training, fused=True):

@@ -21,7 +21,7 @@ from tests.oracles import File, normal, sqnr
 
 L = keras.layers
 ROOT = pathlib.Path(__file__).parents[3]
-FIXTURES = pathlib.Path(__file__).with_name("fixtures")
+FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 X, Y = normal(16, 5, 3), normal(16, 2, seed=1)
 
 NEW_PROCESS = """
