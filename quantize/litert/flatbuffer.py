@@ -94,6 +94,13 @@ class _Encoder:
             self.buffers.append(buffer)
         return self._buffer_numbers[digest]
 
+    def metadata(self, name: str, content: bytes) -> Any:
+        entry, buffer = schema.MetadataT(), _AlignedBuffer()
+        buffer.data = np.frombuffer(content, np.uint8)
+        entry.name, entry.buffer = name, len(self.buffers)
+        self.buffers.append(buffer)
+        return entry
+
     def tensor(self, tensor: FileTensor, name: str) -> Any:
         table = copy.copy(tensor.table) or schema.TensorT()
         table.name, table.buffer = name, self._buffer(tensor)
@@ -175,6 +182,7 @@ def encode(graph: FileGraph) -> bytes:
     model = schema.ModelT()
     model.version, model.description = 3, "tf-graph-quantize"
     model.subgraphs = list(map(encoder.subgraph, encoder.graphs))
+    model.metadata = [encoder.metadata(*entry) for entry in graph.metadata.items()] or None
     model.buffers, model.operatorCodes = encoder.buffers, list(encoder.codes.values())
     signature = schema.SignatureDefT()
     signature.signatureKey = SIGNATURE

@@ -106,6 +106,7 @@ class FileGraph:
     outputs: list[FileTensor]
     # The tensors of the plan that the file holds, by their names in the plan.
     simulated: dict[str, FileTensor] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, bytes] = dataclasses.field(default_factory=dict)  # The whole file's.
 
     @property
     def tensors(self) -> list[FileTensor]:
