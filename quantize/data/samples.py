@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from quantize.errors import DataError
 
@@ -17,9 +18,22 @@ class Samples:
 
     inputs: tuple[np.ndarray, ...]  # One per model input, in its order and type.
     labels: Any = None  # An array or a nest of arrays.
+    notes: tuple[str, ...] = ()  # What was left out of the data, for the report of `export`.
 
     def __len__(self) -> int:
         return len(self.inputs[0])
+
+    def take(self, rows: np.ndarray) -> Samples:
+        """Returns a copy of some rows, given by position or by a mask."""
+        labels = self.labels
+        labels = None if labels is None else tf.nest.map_structure(lambda y: y[rows], labels)
+        return Samples(tuple(x[rows] for x in self.inputs), labels, self.notes)
+
+    def tuning_order(self, is_series: bool) -> np.ndarray:
+        """Returns the order in which tuning draws rows. A stateful model's must stay a series."""
+        return (
+            np.arange(len(self)) if is_series else np.random.default_rng(0).permutation(len(self))
+        )
 
     def batches(self, size: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields the inputs in order. The last batch may be smaller."""
