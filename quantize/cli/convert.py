@@ -136,7 +136,7 @@ def _prepared(values: flags.FlagValues, data: Any, held_out: Any, keywords: dict
 
 def _summarize(values: flags.FlagValues, qmodel: Any, data: Any, size: int) -> None:
     from quantize.inspection import compare, tflite
-    from quantize.litert.exporting import build
+    from quantize.litert.building import build
 
     # A C array or a pipe cannot be read back, and other shapes do not take the samples.
     is_usable = os.path.isfile(values.output) and tflite.is_tflite(values.output)

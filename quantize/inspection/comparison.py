@@ -13,12 +13,12 @@ import numpy as np
 from graph_transforms import collector
 from graph_transforms.files import write_atomically
 from quantize import progress, sources, storage
+from quantize.analysis.scores import OutputScore, Scorer, labels_for
 from quantize.data import Collected, collect
 from quantize.errors import DataError, ModelError
 from quantize.inspection import sensitivity
 from quantize.inspection.paired_runs import PairedRun
 from quantize.inspection.remedies import OVERALL_ADVICE, LayerScore
-from quantize.inspection.scores import OutputScore, Scorer, labels_for
 from quantize.inspection.tables import table
 from quantize.inspection.tflite import File
 from quantize.ir.graph import LoweredGraph

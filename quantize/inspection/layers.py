@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from quantize.analysis.scores import energy
 from quantize.inspection import tflite
 from quantize.inspection.paired_runs import PairedRun
-from quantize.inspection.scores import energy
 from quantize.ir.graph import readers_of
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS

@@ -13,8 +13,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from quantize.analysis.scores import MAX_SQNR
 from quantize.inspection.remedies import LayerScore, Spread
-from quantize.inspection.scores import MAX_SQNR
 
 _BLUE, _PALE, _RED, _GREY = "#2f6fb0", "#e7f0f9", "#c8442f", "#66707c"
 _STYLE = {

@@ -19,11 +19,11 @@ import numpy as np
 import tensorflow as tf
 
 from quantize import progress
+from quantize.analysis.scores import decibels, energy
 from quantize.inspection import tflite
 from quantize.inspection.layers import Neighbours, Site, find_sites
 from quantize.inspection.paired_runs import Batch, PairedRun
 from quantize.inspection.remedies import LayerScore, Spread, remedy
-from quantize.inspection.scores import decibels, energy
 from quantize.ir.ops import Tensor
 
 # In activation values: how many a batch holds, and how many are looked at in all.

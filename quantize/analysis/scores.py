@@ -45,6 +45,42 @@ class OutputScore:
     error: float | None = None  # The root mean square, from the labels.
     float_error: float | None = None
 
+    def __str__(self) -> str:
+        parts = [f"SQNR {self.sqnr:.1f} dB"]
+        if self.changed is not None:
+            what = "predictions" if self.is_classifier else "largest outputs"
+            parts.insert(0, f"{self.changed:.2%} of {what} changed")
+        if self.accuracy is not None:
+            parts.insert(0, f"top-1 {self.accuracy:.2%} (float {self.float_accuracy:.2%})")
+        if self.error is not None:
+            parts.insert(0, f"RMS error {self.error:.4g} (float {self.float_error:.4g})")
+        return f"{self.name}: {', '.join(parts)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Accuracy:
+    """A file against its float model. Each single figure is that of the worst output."""
+
+    samples: int
+    outputs: tuple[OutputScore, ...]
+    fitted: int = 0  # How many of the samples tuning may have fitted.
+
+    @property
+    def sqnr(self) -> float:
+        return min(output.sqnr for output in self.outputs)
+
+    @property
+    def changed(self) -> float | None:
+        known = [y for y in self.outputs if y.is_classifier] or self.outputs
+        return max((y.changed for y in known if y.changed is not None), default=None)
+
+    def lines(self) -> list[str]:
+        which = (
+            f", of which tuning saw {self.fitted}" if self.fitted else " that tuning did not fit"
+        )
+        head = f"against the float model, on {self.samples:,} samples{which}:"
+        return [head, *(f"  {output}" for output in self.outputs)]
+
 
 def labels_for(labels: Any, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> list[Any]:
     """Returns each output's labels, or None. `shapes` are those of one sample."""

@@ -1,0 +1,158 @@
+"""From a simulation to the bytes of a file: assemble, rewrite, encode and check."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from graph_transforms.attributes import Shape
+from graph_transforms.errors import GraphError
+from graph_transforms.importing import first_line
+from quantize.errors import ExportError
+from quantize.litert import (
+    assembly,
+    checking,
+    converter,
+    dynamic,
+    examples,
+    flatbuffer,
+    interface,
+    tidying,
+)
+from quantize.litert.examples import Sizes
+from quantize.litert.interface import FilePort
+from quantize.litert.operators import FileGraph
+from quantize.litert.report import ExportReport
+from quantize.passes.scale_limits import within_limits
+from quantize.simulation.executor import Executor
+from quantize.simulation.model import QuantizedModel
+from quantize.simulation.simulator import Simulator
+
+# Enough that rounding in float32 cannot carry a ratio of scales past a kernel's limit.
+_LIMIT_MARGIN = 1.01
+
+
+@dataclasses.dataclass(frozen=True)
+class FileOptions:
+    """The arguments of `export` that change the file."""
+
+    input_type: Any = None
+    output_type: Any = None
+    batch_size: int | None = 1
+    input_shapes: Any = None
+
+
+class BuiltFile(NamedTuple):
+    content: bytes
+    report: ExportReport  # With no path, and nothing that is measured against the float model.
+    graph: FileGraph
+
+
+def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
+    """Returns a file that LiteRT has run in agreement with the simulation. Takes `FileOptions`."""
+    if not isinstance(qmodel, QuantizedModel):
+        raise ExportError(
+            f"`export` takes the result of `quantize.prepare`, not a {type(qmodel).__name__}."
+        )
+    options, program, plan = FileOptions(**keywords), qmodel.program, qmodel.plan
+    input_types = interface.read_types("input_type", options.input_type, program.inputs)
+    output_types = interface.read_types("output_type", options.output_type, program.outputs)
+    shapes = examples.file_shapes(qmodel, options.batch_size, options.input_shapes)
+    _refuse_divergence(qmodel)
+
+    graph, simulators = _assemble(qmodel, shapes)
+
+    converter.splice(graph, plan.settings.target)
+    interface.connect(graph, program, input_types, output_types)
+
+    content = flatbuffer.encode(graph)
+    gaps = [checking.check(content, graph, simulator) for simulator in simulators]
+
+    codes = (op.code for subgraph in graph.subgraphs for op in subgraph.operators)
+    report = ExportReport(
+        path="",
+        bytes=len(content),
+        ops=dict(collections.Counter(codes).most_common()),
+        mismatch=max(worst for worst, _ in gaps),
+        output_mismatch=max(mean for _, mean in gaps),
+        floats=plan.floats,
+        inputs=tuple(map(FilePort.of, graph.inputs)),
+        outputs=tuple(map(FilePort.of, graph.outputs)),
+        notes=(*(qmodel.examples.notes if qmodel.examples else ()), *plan.notes()),
+    )
+    return BuiltFile(content, report, graph)
+
+
+def _assemble(qmodel: QuantizedModel, shapes: Sequence[Shape]) -> tuple[FileGraph, list[Simulator]]:
+    """Returns the plan's operators, and runs of the simulation to check them against."""
+    usual = [
+        tuple(size or default for size, default in zip(*pair))
+        for pair in zip(shapes, examples.usual_shapes(qmodel))
+    ]
+    bounds = qmodel.bounds().numpy()
+    simulator = _simulate(qmodel, bounds, usual)
+    legal = within_limits(qmodel.plan, bounds, simulator.evaluate, _LIMIT_MARGIN)
+    if not np.array_equal(legal, bounds):
+        simulator = _simulate(qmodel, legal, usual)
+    if shapes != usual:
+        graph, unprobed = _for_any_size(qmodel, legal, shapes, usual)
+        return graph, [simulator, unprobed]
+    graph = assembly.assemble(simulator)
+    tidying.tidy(graph)
+    return graph, [simulator]
+
+
+def _refuse_divergence(qmodel: QuantizedModel) -> None:
+    named = [(v.name, v) for v in qmodel.parameters if "float" in v.dtype]
+    for name, value in (*named, ("the ranges", qmodel.bounds())):
+        if not np.isfinite(np.asarray(value)).all():
+            raise ExportError(
+                f"Training diverged: there is NaN or infinity in {name}. "
+                "Prepare the model again, and train it with a lower learning rate."
+            )
+
+
+def _simulate(qmodel: QuantizedModel, bounds: np.ndarray, shapes: Sequence[Sizes]) -> Simulator:
+    """Returns a simulator that holds every tensor of one run."""
+    executor = Executor(qmodel.program, qmodel.plan, qmodel.parameter_values(), bounds)
+    causes = []
+    for batch in examples.candidates(qmodel, shapes):
+        try:
+            simulator: Simulator = executor.simulator(batch)
+            for op in qmodel.plan.ops:
+                simulator.run(op)
+            return simulator
+        except (tf.errors.InvalidArgumentError, GraphError) as error:
+            causes.append(first_line(error))
+    raise ExportError(
+        f"The model does not run on inputs of the shapes {', '.join(map(str, shapes))}: "
+        f"{causes[0]} Give sizes that it takes in `input_shapes`."
+    )
+
+
+def _for_any_size(
+    qmodel: QuantizedModel, bounds: np.ndarray, shapes: Sequence[Shape], usual: Sequence[Sizes]
+) -> tuple[FileGraph, Simulator]:
+    """Returns a graph with open sizes, and a run at a size that played no part in making it."""
+    has_batch = qmodel.program.batch_size is None
+    failures = []
+    for *probes, last in dynamic.probes(shapes, usual, has_batch):
+        try:
+            graphs = [assembly.assemble(_simulate(qmodel, bounds, probe)) for probe in probes]
+            unprobed = _simulate(qmodel, bounds, last)
+        except ExportError as error:
+            failures.append(error)
+            continue
+        # Tidying turns on the remainders of an image's sizes, but a batch's has no such effect.
+        if has_batch and not any(None in shape[1:] for shape in shapes):
+            tidied = [graph.copy() for graph in graphs]
+            for graph in tidied:
+                tidying.tidy(graph)
+            graphs = tidied if dynamic.are_alike(tidied) else graphs
+        return dynamic.generalise(graphs, usual), unprobed
+    raise ExportError(f"The sizes cannot be left open. {failures[0]}")

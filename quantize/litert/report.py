@@ -1,0 +1,63 @@
+"""What `export` says about a file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from quantize.analysis.scores import Accuracy
+from quantize.ir.graph import FloatNode
+from quantize.litert.interface import FilePort
+from quantize.passes.lowering.lower import float_lines
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportReport:
+    path: str
+    bytes: int
+    ops: Mapping[str, int]  # How many of each operator the file has.
+    # The most integer levels by which one op was from the simulation, given the same inputs.
+    mismatch: int
+    # The mean levels by which the outputs were from it, from end to end.
+    output_mismatch: float
+    floats: tuple[FloatNode, ...] = ()  # What stayed float, and why.
+    inputs: tuple[FilePort, ...] = ()
+    outputs: tuple[FilePort, ...] = ()
+    notes: tuple[str, ...] = ()  # What calibration left out or widened, and any warning.
+    accuracy: Accuracy | None = None  # Against the float model. None if there were no samples.
+
+    @property
+    def sqnr(self) -> float | None:
+        """Of the worst output, in decibels."""
+        return self.accuracy.sqnr if self.accuracy else None
+
+    @property
+    def changed(self) -> float | None:
+        """The share of predictions that differ from the float model's, if there are any."""
+        return self.accuracy.changed if self.accuracy else None
+
+    def __str__(self) -> str:
+        ops = ", ".join(f"{count} {name}" for name, count in self.ops.items())
+        kind = f"{len(self.floats)} ops in float" if self.floats else "fully integer"
+        lines = [
+            *(self.accuracy.lines() if self.accuracy else ()),
+            *self.notes,
+            *(f"input {_described(port)}" for port in self.inputs),
+            *(f"output {_described(port)}" for port in self.outputs),
+            f"ops: {ops}",
+            f"LiteRT against the simulation, in integer levels: each op alone is within "
+            f"{self.mismatch}; carried through all ops, that moves the outputs by "
+            f"{self.output_mismatch:.2f} on average",
+            *(f"float: {line}" for line in float_lines(self.floats)),
+        ]
+        return "\n  ".join([f"{self.path}: {self.bytes:,} bytes, {kind}", *lines])
+
+
+def _described(port: FilePort) -> str:
+    if not port.scale:
+        return str(port)
+    codes = np.iinfo(port.dtype)
+    least, greatest = ((code - port.zero_point) * port.scale for code in (codes.min, codes.max))
+    return f"{port}, holds {least:.4g} to {greatest:.4g}"
