@@ -11,7 +11,7 @@ from graph_transforms.graph import Node
 from quantize.ir.expressions import Evaluator, Expr, literal
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels.builder import Builder, constant, lowers
-from quantize.kernels.table import ACTIVATIONS, NEVER, ONLY_8, RangeRule, by_width, row
+from quantize.kernels.table import ACTIVATIONS, ONLY_8, RangeRule, by_width, row
 
 FOLLOWS, FIXED = RangeRule.FOLLOWS, RangeRule.FIXED
 _TINY = 1e-30  # Keeps roots and logarithms finite at zero, where the kernels saturate.
@@ -19,14 +19,12 @@ _TINY = 1e-30  # Keeps roots and logarithms finite at zero, where the kernels sa
 row("RELU", tf.nn.relu, (2, 3), FOLLOWS, covers="Relu")
 # tflite-micro's does not rescale.
 row("RELU6", tf.nn.relu6, (2, 3), FOLLOWS, covers="Relu6", rounds=True)
-row("RELU_N1_TO_1", ACTIVATIONS["RELU_N1_TO_1"], (1, 1), litert=ONLY_8, micro=NEVER, ethos=ONLY_8)
+row("RELU_N1_TO_1", ACTIVATIONS["RELU_N1_TO_1"], (1, 1), bits=ONLY_8)
 row(
     "RELU_0_TO_1",
     lambda x: tf.clip_by_value(x, 0.0, 1.0),
     (1, 1),
-    litert=ONLY_8,
-    micro=NEVER,
-    ethos=ONLY_8,
+    bits=ONLY_8,
 )
 # At 16 bits a larger input scale overflows the multiplier.
 _GATE = {"rule": FIXED, "tolerance": (1, 16), "input_spans": (2.0**-8, 2.0**16)}
@@ -40,7 +38,6 @@ row(
 )
 row("TANH", tf.tanh, (2, 3), covers="Tanh", fixed=by_width((1 / 128, 0), (2.0**-15, 0)), **_GATE)
 
-_ONLY_8 = {"litert": ONLY_8, "micro": ONLY_8, "ethos": ONLY_8}
 _TABLE = {"interpolates": True, "tolerance": (1, 3)}
 row(
     "HARD_SWISH",
@@ -48,19 +45,18 @@ row(
     (1, 1),
     combines="sum",
     ratios=(0.0, 64.0),
-    **_ONLY_8,
+    bits=ONLY_8,
 )
-row("ELU", tf.nn.elu, (1, 1), **_ONLY_8)
-row("GELU", tf.nn.gelu, (2, 2), options="Gelu", micro=NEVER, ethos=ONLY_8, **_TABLE)
+row("ELU", tf.nn.elu, (1, 1), bits=ONLY_8)
+row("GELU", tf.nn.gelu, (2, 2), options="Gelu", **_TABLE)
 row("LEAKY_RELU", tf.nn.leaky_relu, (1, 2), options="LeakyRelu")
-row("PRELU", lambda x, slope: tf.nn.relu(x) - slope * tf.nn.relu(-x), (1, 1), **_ONLY_8)
+row("PRELU", lambda x, slope: tf.nn.relu(x) - slope * tf.nn.relu(-x), (1, 1), bits=ONLY_8)
 row("ABS", tf.abs, (2, 3), covers="Abs", version=lambda op: 5 * op.reads("int32"))
-row("EXP", tf.exp, (2, 2), micro=NEVER, **_TABLE)
+row("EXP", tf.exp, (2, 2), **_TABLE)
 row(
     "LOG",
     lambda x: tf.math.log(tf.maximum(x, _TINY)),
     (2, 2),
-    micro=NEVER,
     undefined=-32768,
     **_TABLE,
 )
@@ -84,7 +80,7 @@ def _look_up(x: tf.Tensor, function: Expr) -> tf.Tensor:
 
 
 # Any function of "x", as a GATHER from a table of its 256 results.
-row("LOOKUP", _look_up, (1, 1), litert=ONLY_8, micro=ONLY_8, ethos=NEVER)
+row("LOOKUP", _look_up, (1, 1), bits=ONLY_8)
 
 
 @lowers("LeakyRelu")
@@ -156,4 +152,4 @@ def _fake_quant(node: Node, b: Builder) -> Tensor:
 
 
 row("QUANTIZE", lambda x: x, (1, 1), version=lambda op: 2 * (op.outputs[0].dtype == "int16"))
-row("DEQUANTIZE", lambda x: x, (2, 3), ethos=NEVER)
+row("DEQUANTIZE", lambda x: x, (2, 3))

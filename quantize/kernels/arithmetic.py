@@ -15,7 +15,7 @@ from quantize.ir.expressions import Expr, call, literal
 from quantize.ir.ops import Operand, Tensor
 from quantize.kernels import linear, signs
 from quantize.kernels.builder import Builder, Claim, lowers, recognises, shape_of
-from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
+from quantize.kernels.table import ONLY_8, RangeRule, row
 
 # Past 64, a sum can wrap round in the built-in kernel's 16-bit lanes.
 _SUM = {"fuses": True, "combines": "sum", "ratios": (2.0**-10, 64.0)}
@@ -50,16 +50,14 @@ row(
     "SQUARED_DIFFERENCE",
     tf.math.squared_difference,
     (2, 2),
-    litert=ONLY_8,
-    micro=ONLY_8,
-    ethos=ONLY_8,
+    bits=ONLY_8,
 )
 _EXTREME = {"rule": RangeRule.SHARED, "version": lambda op: 3 * (op.rank > 4)}
 row("MAXIMUM", tf.maximum, (2, 4), covers="Maximum", **_EXTREME)
 row("MINIMUM", tf.minimum, (2, 4), covers="Minimum", **_EXTREME)
 # These two are for indices: they have no quantized form.
-row("FLOOR_DIV", tf.math.floordiv, (1, 1), micro=NEVER, ethos=NEVER)
-row("FLOOR_MOD", tf.math.floormod, (1, 1), micro=NEVER, ethos=NEVER)
+row("FLOOR_DIV", tf.math.floordiv, (1, 1))
+row("FLOOR_MOD", tf.math.floormod, (1, 1))
 
 
 def _binary(b: Builder, node: Node, kernel: str, x: Operand, y: Operand) -> Tensor:

@@ -16,26 +16,7 @@ from quantize.ir.expressions import Expr, call, literal, named
 from quantize.ir.ops import Operand, QuantSpec, Tensor
 from quantize.kernels.table import KERNELS, RangeRule
 from quantize.settings import Settings
-
-_MICRO_MOVES_MASKS = ("IDENTITY", "RESHAPE", "STRIDED_SLICE", "SLICE")
-_MICRO_MOVES_REALS = ("GATHER", "GATHER_ND", "TRANSPOSE", "MIRROR_PAD")
-_MICRO_LACKS_INTEGERS = (
-    *_MICRO_MOVES_REALS,
-    *("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "ABS", "ARG_MAX", "ARG_MIN", "SELECT_V2"),
-)
-_LACKS_INT64 = ("RELU", "UNPACK", "ABS", "ARG_MAX", "ARG_MIN", "SQUARED_DIFFERENCE")
-# The kernels that a runtime does not have for indices of a type.
-_LACKING = {
-    ("litert", "int32"): ("RELU",),
-    ("litert", "int64"): _LACKS_INT64,
-    ("tflite-micro", "int32"): ("RELU", *_MICRO_LACKS_INTEGERS),
-    ("tflite-micro", "int64"): (
-        *_LACKS_INT64,
-        *_MICRO_LACKS_INTEGERS,
-        *("ADD", "SUB", "MUL", "CONCATENATION", "PACK", "PAD", "PADV2"),
-        *("SPLIT", "SPLIT_V", "SLICE", "STRIDED_SLICE"),
-    ),
-}
+from quantize.targets import TARGETS
 
 
 class Region(Protocol):
@@ -126,7 +107,7 @@ class Builder(OpBuilder):
         self, region: Region, node: Node, settings: Settings, claimed: Sequence[Node] = ()
     ) -> None:
         self.region = region
-        self.target = settings.target
+        self.target = TARGETS[settings.target]
         self.in_place = settings.in_place
         self.bits = settings.rule_for(node.name).activation_bits or settings.activation_bits
         self.nodes = list(dict.fromkeys(claimed)) or [node]
@@ -136,7 +117,7 @@ class Builder(OpBuilder):
 
     def has(self, kernel: str) -> bool:
         """Says whether the target has a kernel at this layer's width."""
-        return self.bits in KERNELS[kernel].widths(self.target)
+        return self.bits in KERNELS[kernel].widths(self.target.name)
 
     def operand(self, value: Value) -> Operand:
         return named(value.name) if self.region.is_static(value) else self.tensor(value)
@@ -186,27 +167,24 @@ class Builder(OpBuilder):
             return moved
         # The type that the kernel works on: its result's, unless that is a position.
         worked = dtype if not kernel.startswith("ARG_") else getattr(inputs[0], "dtype", "")
-        if isinstance(worked, str) and kernel in _LACKING.get((self.target, worked), ()):
-            hint = "; use int32" * (kernel not in _LACKING.get((self.target, "int32"), ()))
-            raise Declined(f"on {self.target}, {kernel} does not work on {worked}{hint}")
+        if isinstance(worked, str) and self.target.lacks(kernel, worked):
+            hint = "; use int32" * (not self.target.lacks(kernel, "int32"))
+            raise Declined(f"on {self.target.name}, {kernel} does not work on {worked}{hint}")
         outputs = super().emit_many(kernel, inputs, shapes, dtype, activation, **attrs)
         op, row = self.ops[-1], KERNELS[kernel]
-        if not row.widths(self.target):
-            raise Declined(f"{self.target} has no integer {kernel}")
-        if row.objection and (reason := row.objection(op, self.target)):
-            raise Declined(f"on {self.target}, {reason}")
+        if not row.widths(self.target.name):
+            raise Declined(f"{self.target.name} has no integer {kernel}")
+        if reason := self.target.objection(op):
+            raise Declined(f"on {self.target.name}, {reason}")
         return outputs
 
     def _moved_masks(
         self, kernel: str, inputs: Sequence[Operand], shapes: Sequence[Shape], attrs: dict[str, Any]
     ) -> list[Tensor]:
         """Moves masks as numbers, if the target's kernel does not take them as they are."""
-        is_micro = self.target == "tflite-micro"
-        is_mover = KERNELS[kernel].rule is RangeRule.FOLLOWS and kernel not in _MICRO_MOVES_MASKS
-        is_lacking = kernel in ("PACK", "SPLIT", "SPLIT_V")
-        if not (is_lacking or (is_micro and (is_mover or kernel in _MICRO_MOVES_REALS))):
+        if not self.target.lacks(kernel, "bool"):
             return []
-        dtype = "float32" if kernel in _MICRO_MOVES_REALS else "int32"
+        dtype = "float32" if self.target.lacks(kernel, "int32") else "int32"
         one, zero = literal(1, dtype), literal(0, dtype)
 
         def number(mask: Operand) -> Operand:
@@ -226,7 +204,7 @@ class Builder(OpBuilder):
         output = tensor_of(node.output())
         # What only moves ids that were declared as floats leaves them integers.
         dtype = None if KERNELS[kernel].rule is RangeRule.FOLLOWS else output.dtype
-        if dtype == "int64" and self.target != "litert" and kernel != "CAST":
+        if dtype == "int64" and not self.target.has_int64 and kernel != "CAST":
             dtype = None
         return self.emit(kernel, *inputs, shape=output.shape, dtype=dtype, **attrs)
 

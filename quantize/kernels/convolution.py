@@ -14,7 +14,7 @@ from graph_transforms.dilation import match_dilated
 from graph_transforms.graph import Node
 from quantize.ir.builder import Declined, Size, product
 from quantize.ir.expressions import Expr, call, vector
-from quantize.ir.ops import Op, Tensor
+from quantize.ir.ops import Tensor
 from quantize.kernels import layout
 from quantize.kernels.builder import Builder, Claim, known, lowers, recognises, shape_of
 from quantize.kernels.linear import RESCALE, Epilogue, absorb_epilogue
@@ -92,30 +92,6 @@ def _transposed(
     )
 
 
-def stride_objection(op: Op, target: str) -> str | None:
-    if target != "ethos-u" or max(op.attrs["stride_h"], op.attrs["stride_w"]) <= 3:
-        return None
-    if op.kernel == "DEPTHWISE_CONV_2D":
-        return "a depthwise convolution's strides are at most 3"
-    is_dilated = op.attrs.get("dilation_h_factor", 1) * op.attrs.get("dilation_w_factor", 1) > 1
-    if is_dilated or op.attrs["padding"] != "VALID":
-        return "a stride above 3 needs VALID padding and no dilation"
-    return None
-
-
-def _transposed_objection(op: Op, target: str) -> str | None:
-    strides = (op.attrs["stride_h"], op.attrs["stride_w"])
-    is_flat = 1 in op.outputs[0].shape[1:3]
-    if target == "ethos-u" and (max(strides) > 2 or (strides[0] != strides[1] and not is_flat)):
-        return "a transposed convolution's strides are 1x1 or 2x2"
-    sizes = zip(op.tensors[0].shape[1:3], op.outputs[0].shape[1:3], strides, op.attrs["window"])
-    for old, new, stride, window in sizes:
-        extra = window - stride if op.attrs["padding"] == "VALID" else 0
-        if target == "ethos-u" and old and new and new != old * stride + extra:
-            return "a transposed convolution has no output padding"
-    return None
-
-
 row(
     "CONV_2D",
     _conv,
@@ -124,7 +100,6 @@ row(
     weights=Weights((3, 0, 1, 2), _PACKED),
     fuses=True,
     version=lambda op: 7 if op.is_packed else 6 * (op.attrs["groups"] > 1),
-    objection=stride_objection,
     **RESCALE,
 )
 row(
@@ -135,7 +110,6 @@ row(
     weights=Weights((2, 0, 1, 3), _PACKED),
     fuses=True,
     version=lambda op: 7 * op.is_packed,
-    objection=stride_objection,
     **RESCALE,
 )
 row(
@@ -147,7 +121,6 @@ row(
     fuses=True,
     order=(3, 1, 0, 2),
     version=lambda op: 4 * bool(op.activation),
-    objection=_transposed_objection,
     **RESCALE,
 )
 
@@ -196,7 +169,7 @@ def _convolve(
     (inputs,) = known(x.shape[-1])
     reach = [(size - 1) * rate + 1 for size, rate in zip(window, rates)]
     is_depthwise = group_size == 1 and inputs > 1
-    if b.target == "ethos-u" and max(strides) > 3:
+    if max(strides) > b.target.max_padded_stride:
         if padding == "SAME":
             padding = list(map(same_padding, known(*x.shape[1:3]), reach, strides))
         if is_depthwise or (padding != "VALID" and np.any(padding)):

@@ -181,7 +181,7 @@ def _function(root: Node, b: Builder) -> Claim | None:
             name = "LEAKY_RELU" if found[0] == "PRELU" and not cone.parameters else found[0]
             if name not in KERNELS or b.has(name):
                 return claim(cone, *found)
-            if name == "GELU" and KERNELS[name].widths(b.target):
+            if name == "GELU" and KERNELS[name].widths(b.target.name):
                 return claim(cone, *found)
     for cone in reversed(cones):
         if not cone.parameters and any(_lacks_kernel(node, b) for node in cone.nodes):

@@ -11,12 +11,11 @@ import tensorflow as tf
 from graph_transforms.graph import Node
 from quantize.ir.builder import Declined, product
 from quantize.ir.expressions import call, literal, vector
-from quantize.ir.ops import Op, Operand, Tensor
+from quantize.ir.ops import Operand, Tensor
 from quantize.kernels.builder import Builder, constant, known, lowers, shape_of
-from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
+from quantize.kernels.table import RangeRule, row
 
 FOLLOWS, SHARED = RangeRule.FOLLOWS, RangeRule.SHARED
-MICRO_MAX_JOINED = 10  # The most inputs that tflite-micro's CONCATENATION takes.
 
 # It writes no op. With `in_place`, the graph's own nodes stay, so that dropout acts in training.
 row("IDENTITY", lambda x, in_place=False: x, (1, 1), FOLLOWS)
@@ -59,15 +58,6 @@ def _squeeze(node: Node, b: Builder) -> Tensor:
     return squeeze(b, x, [axis % x.rank for axis in axes]) if axes else x
 
 
-def _rank_objection(litert: int, micro: int) -> Any:
-    def objection(op: Op, target: str) -> str | None:
-        limit = litert if target == "litert" else micro
-        is_past = max(x.rank for x in (*op.tensors, *op.outputs)) > limit
-        return f"{op.kernel} takes at most {limit} axes" if is_past else None
-
-    return objection
-
-
 row(
     "TRANSPOSE",
     tf.transpose,
@@ -75,7 +65,6 @@ row(
     FOLLOWS,
     covers="Transpose",
     version=lambda op: 6 if op.rank > 5 else 4 if op.rank > 4 else 3 * op.reads("bool"),
-    objection=_rank_objection(6, 5),
 )
 row(
     "SLICE",
@@ -84,7 +73,6 @@ row(
     FOLLOWS,
     covers="Slice",
     version=lambda op: 5 * (op.rank > 4),
-    objection=_rank_objection(5, 5),
 )
 row(
     "STRIDED_SLICE",
@@ -93,7 +81,6 @@ row(
     FOLLOWS,
     options="StridedSlice",
     version=lambda op: 4 if op.rank > 4 else 3 * op.reads("bool"),
-    objection=_rank_objection(5, 4),
 )
 
 
@@ -124,7 +111,7 @@ def _strided_slice(node: Node, b: Builder) -> Tensor:
     entries = [*range(dots), *whole, *range(dots + 1, count)]
     per_axis = [i for i in entries if i not in new]
     # The small targets slice 4 axes, so last axes that are taken whole go through as one.
-    is_merged = b.target != "litert" and x.rank > 4 and set(per_axis[3:]) == {count}
+    is_merged = x.rank > 4 >= b.target.max_ranks["STRIDED_SLICE"] and set(per_axis[3:]) == {count}
     if is_merged:
         sizes, per_axis = b.sizes(x), per_axis[:4]
         x = b.reshape(x, [*sizes[:3], product(sizes[3:])])
@@ -141,8 +128,8 @@ def _strided_slice(node: Node, b: Builder) -> Tensor:
         for mask in ("begin", "end", "shrink_axis")
     }
     strides = node.inputs[3].constant
-    if b.target == "ethos-u" and (strides is None or (strides < 0).any()):
-        raise Declined("on ethos-u, a slice's strides are positive")
+    if not b.target.slices_backwards and (strides is None or (strides < 0).any()):
+        raise Declined(f"on {b.target.name}, a slice's strides are positive")
     result = [i for i in entries if i == count or i in new or not is_set("shrink_axis", i)]
     shape = tuple(size for i, size in zip(result, shape_of(node.output())) if i not in new)
     if is_merged:
@@ -209,10 +196,11 @@ def concatenate(b: Builder, parts: Sequence[Operand], axis: int, size: int | Non
     tensors = [part for part in parts if isinstance(part, Tensor)]
     if len(parts) == 1:
         return tensors[0]
-    if b.target != "litert" and len(parts) > MICRO_MAX_JOINED:
+    if len(parts) > b.target.max_concatenated:
+        most = int(b.target.max_concatenated)
         first = next(i for i, part in enumerate(parts) if isinstance(part, Tensor))
-        start = min(first, len(parts) - MICRO_MAX_JOINED)
-        stop = start + MICRO_MAX_JOINED
+        start = min(first, len(parts) - most)
+        stop = start + most
         joined = concatenate(b, parts[start:stop], axis)
         return concatenate(b, [*parts[:start], joined, *parts[stop:]], axis, size)
     lengths = [x.shape[axis] for x in tensors]
@@ -242,12 +230,12 @@ def _pad_version(op: Any) -> int:
     return 5 if op.reads("bool") else 4 * (op.rank > 4)
 
 
-_PAD = {"version": _pad_version, "objection": _rank_objection(5, 4)}
+_PAD = {"version": _pad_version}
 row("PAD", tf.pad, (2, 3), FOLLOWS, covers="Pad", **_PAD)
 row(
     "PADV2", lambda x, amounts, value: tf.pad(x, amounts, "CONSTANT", value), (2, 3), SHARED, **_PAD
 )
-row("MIRROR_PAD", tf.pad, (2, 3), FOLLOWS, options="MirrorPad", micro=ONLY_8)
+row("MIRROR_PAD", tf.pad, (2, 3), FOLLOWS, options="MirrorPad")
 
 
 def pad(b: Builder, x: Tensor, amounts: Sequence[Sequence[int]]) -> Tensor:
@@ -267,9 +255,9 @@ def _pad_with(node: Node, b: Builder) -> Tensor:
     return b.like(node, "PADV2", x, amounts, b.static(node.inputs[2], "padding value"))
 
 
-row("TILE", tf.tile, (3, 3), FOLLOWS, micro=NEVER, ethos=NEVER)
-row("BROADCAST_TO", tf.broadcast_to, (3, 3), FOLLOWS, ethos=NEVER)
-row("REVERSE_V2", tf.reverse, (3, 1), FOLLOWS, ethos=NEVER, version=lambda op: 2 * op.reads("bool"))
+row("TILE", tf.tile, (3, 3), FOLLOWS)
+row("BROADCAST_TO", tf.broadcast_to, (3, 3), FOLLOWS)
+row("REVERSE_V2", tf.reverse, (3, 1), FOLLOWS, version=lambda op: 2 * op.reads("bool"))
 
 
 def _repeated(b: Builder, x: Tensor, multiples: Sequence[int]) -> Tensor:
@@ -325,11 +313,9 @@ row(
     (2, 4),
     SHARED,
     options="Gather",
-    micro=ONLY_8,
-    ethos=NEVER,
     version=lambda op: 5 if op.attrs["batch_dims"] else 3 * op.reads("bool"),
 )
-row("GATHER_ND", tf.gather_nd, (1, 3), SHARED, micro=ONLY_8, ethos=NEVER)
+row("GATHER_ND", tf.gather_nd, (1, 3), SHARED)
 
 
 @lowers("GatherV2|Gather")
@@ -344,7 +330,7 @@ def _gather(node: Node, b: Builder) -> Tensor:
         parts = [slice_axis(b, x, axis, range(i, i + 1)) for i in picked.ravel().tolist()]
         return concatenate(b, parts, axis) if picked.ndim else squeeze(b, parts[0], [axis])
     chosen = b.index(indices, "indices") if b.region.is_static(indices) else b.tensor(indices)
-    if isinstance(chosen, Tensor) and chosen.dtype != "int32" and b.target != "litert":
+    if isinstance(chosen, Tensor) and chosen.dtype != "int32" and not b.target.has_int64:
         chosen = b.emit("CAST", chosen, dtype="int32", to="int32")
     return b.like(node, "GATHER", b.operand(table), chosen, axis=axis, batch_dims=batch_dims)
 

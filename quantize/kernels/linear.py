@@ -189,7 +189,6 @@ row(
     _batch_matmul,
     (2, 3),
     options="BatchMatMul",
-    ethos=ONLY_8,
     **RESCALE,
 )
 

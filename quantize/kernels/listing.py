@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from quantize.ir.expressions import ELEMENTWISE
 from quantize.kernels import KERNELS, LOWERINGS, Kernel
-from quantize.settings import TARGETS
+from quantize.targets import TARGETS
 
 _PAGE = """\
 # Supported ops
@@ -36,7 +36,7 @@ width runs at the other one. "Steps" is how far the interpreter's built-in kerne
 simulation, on the same integer inputs, before `export` refuses the file.
 
 | Kernel | Output range | {targets} | Packed 4-bit weights | Ops at 8, 16 bits |
-|---|---|---|---|---|---|---|
+|---|---|{rules}---|---|
 {rows}
 
 IDENTITY and FAKE_QUANT write no operator. LOOKUP writes CAST, ADD and GATHER, and FROM_INTEGER
@@ -50,12 +50,20 @@ def _names(ops: Iterable[str]) -> str:
 
 def _row(kernel: Kernel) -> str:
     widths = [", ".join(map(str, kernel.widths(target))) or "no" for target in TARGETS]
-    packed = kernel.weights.packed if kernel.weights else {}
+    packed = [
+        f"{name}: {', '.join(f'A{bits}' for bits in target.packed_weights[kernel.name])}"
+        for name, target in TARGETS.items()
+        if kernel.name in target.packed_weights
+    ]
     cells = [
         kernel.name,
         kernel.rule.value,
         *widths,
-        "; ".join(f"{t}: {', '.join(f'A{bits}' for bits in packed[t])}" for t in packed),
+        "; ".join(
+            f"{t}: {', '.join(f'A{bits}' for bits in widths)}"
+            for t, widths in packed.items()
+            if widths
+        ),
         ", ".join(map(str, kernel.tolerance)),
     ]
     return f"| {' | '.join(cells)} |"
@@ -67,6 +75,7 @@ def markdown() -> str:
         lowered=_names(LOWERINGS),
         looked_up=_names(ELEMENTWISE.keys() - LOWERINGS.keys()),
         targets=" | ".join(TARGETS),
+        rules="---|" * len(TARGETS),
         rows="\n".join(_row(KERNELS[name]) for name in integer),
     )
 

@@ -12,35 +12,28 @@ from quantize.ir.expressions import Expr, call, literal
 from quantize.ir.ops import Op, Operand, Tensor
 from quantize.kernels import layout
 from quantize.kernels.builder import Builder, Claim, Region, constant, lowers, recognises, shape_of
-from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
+from quantize.kernels.table import ONLY_8, RangeRule, row
 
 # The kernels compare exactly only where both sides have one scale.
-_COMPARES = {"rule": RangeRule.SHARED, "litert": ONLY_8, "micro": ONLY_8, "ethos": NEVER}
+_COMPARES = {"rule": RangeRule.SHARED, "bits": ONLY_8}
 row("GREATER", tf.greater, (2, 2), covers="Greater", **_COMPARES)
 row("GREATER_EQUAL", tf.greater_equal, (2, 2), covers="GreaterEqual", **_COMPARES)
 row("LESS", tf.less, (2, 2), covers="Less", **_COMPARES)
 row("LESS_EQUAL", tf.less_equal, (2, 2), covers="LessEqual", **_COMPARES)
 row("EQUAL", tf.equal, (2, 2), covers="Equal", **_COMPARES)
 row("NOT_EQUAL", tf.not_equal, (2, 2), covers="NotEqual", **_COMPARES)
-row("LOGICAL_AND", tf.logical_and, (1, 1), covers="LogicalAnd", ethos=NEVER)
-row("LOGICAL_OR", tf.logical_or, (1, 1), covers="LogicalOr", ethos=NEVER)
-row("LOGICAL_NOT", tf.logical_not, (1, 1), covers="LogicalNot", ethos=NEVER)
-row("SELECT_V2", tf.where, (1, 1), RangeRule.SHARED, ethos=NEVER)
-
-
-def _cast_objection(op: Op, target: str) -> str | None:
-    is_lacking = target == "tflite-micro" and op.attrs["to"] in ("uint8", "int64")
-    return f"CAST does not write {op.attrs['to']}; use int32" if is_lacking else None
+row("LOGICAL_AND", tf.logical_and, (1, 1), covers="LogicalAnd")
+row("LOGICAL_OR", tf.logical_or, (1, 1), covers="LogicalOr")
+row("LOGICAL_NOT", tf.logical_not, (1, 1), covers="LogicalNot")
+row("SELECT_V2", tf.where, (1, 1), RangeRule.SHARED)
 
 
 row(
     "CAST",
     lambda x, to: tf.cast(x, to),
     (1, 1),
-    ethos=NEVER,
     version=lambda op: 3 * op.reads("int8"),
     only_width=lambda planned: 16 if planned.tensors[0].is_real else None,
-    objection=_cast_objection,
 )
 
 
@@ -59,14 +52,13 @@ def _select(node: Node, b: Builder) -> Tensor:
 
 def select(b: Builder, node: Node, condition: Operand, *choices: Operand) -> Tensor:
     dtype = b.tensor(node.output()).dtype
-    if b.target == "tflite-micro" and dtype in ("int32", "int64") and isinstance(condition, Tensor):
-        # Its SELECT_V2 takes quantized values only.
+    if b.target.lacks("SELECT_V2", dtype) and isinstance(condition, Tensor):
         is_wide, dtype = dtype == "int64", "int32"
         x, y = (call(dtype, v) if isinstance(v, Expr) and is_wide else v for v in choices)
         gap = b.like(node, "SUB", x, y) if Tensor in map(type, choices) else call("Sub", x, y)
         is_chosen = b.emit("CAST", condition, dtype=dtype, to=dtype)
         if any(getattr(v, "dtype", dtype) != dtype for v in choices):
-            raise Declined("on tflite-micro, it cannot choose between int64 values; use int32")
+            raise Declined(f"{b.target.name} cannot choose between int64 values; use int32")
         return b.like(node, "ADD", b.like(node, "MUL", is_chosen, gap), y)
     if b.has("SELECT_V2") or isinstance(condition, Tensor):
         return b.like(node, "SELECT_V2", condition, *choices)
@@ -150,7 +142,7 @@ def _lower_cast(node: Node, b: Builder) -> Tensor:
 
 def _cast(node: Node, b: Builder, source: Value) -> Tensor:
     x, y = b.tensor(source), b.tensor(node.output())
-    if y.dtype == "int64" and x.dtype != "int64" and b.target == "tflite-micro":
+    if y.dtype == "int64" and x.dtype != "int64" and not b.target.has_int64:
         y = dataclasses.replace(y, dtype="int32")  # As it holds all other indices.
     if x.dtype == y.dtype:
         return x

@@ -121,7 +121,7 @@ def _normalised(b: Builder, x: Tensor, axes: Sequence[int], epsilon: Expr) -> Te
     if not is_row or length > MAX_ROW:
         return _by_mean(b, x, axes, epsilon)
     rows = b.reshape(x, [-1, 1, int(length)])
-    if b.target == "ethos-u":  # It would make an op of each row's product.
+    if not b.target.has_row_products:
         return b.reshape(_by_mean(b, rows, [2], epsilon), b.sizes(x))
     # A row times itself adds up its squares without rounding each.
     total = linear.batch_matmul(b, rows, rows, (rows.shape[0], 1, 1), adj_y=True)

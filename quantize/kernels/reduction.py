@@ -12,11 +12,11 @@ from graph_transforms import affine
 from graph_transforms.graph import Node
 from quantize.ir.builder import Declined, product
 from quantize.ir.expressions import call, literal, named, vector
-from quantize.ir.ops import Op, Tensor
+from quantize.ir.ops import Tensor
 from quantize.kernels import layout, linear
 from quantize.kernels.builder import Builder, constant, known, lowers
-from quantize.kernels.convolution import spatial, stride_objection, window_counts
-from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
+from quantize.kernels.convolution import spatial, window_counts
+from quantize.kernels.table import ONLY_8, RangeRule, row
 
 FOLLOWS = RangeRule.FOLLOWS
 
@@ -29,20 +29,12 @@ def _pool(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return compute
 
 
-def _average_objection(op: Op, target: str) -> str | None:
-    window = max(op.attrs["filter_height"], op.attrs["filter_width"])
-    if target == "ethos-u" and op.attrs["padding"] == "SAME" and window > 8:
-        return "an average pool with SAME padding is at most 8 wide"
-    return stride_objection(op, target)
-
-
 row(
     "MAX_POOL_2D",
     _pool(tf.nn.max_pool2d),
     (2, 3),
     FOLLOWS,
     options="Pool2D",
-    objection=stride_objection,
 )
 row(
     "AVERAGE_POOL_2D",
@@ -52,7 +44,6 @@ row(
     options="Pool2D",
     rounds=True,
     ties_outwards=True,
-    objection=_average_objection,
 )
 
 
@@ -63,16 +54,16 @@ def _pool_2d(
     if padding == "EXPLICIT":
         raise Declined("LiteRT's pools have no explicit padding")
     sizes = window_counts(x, window, strides, padding)
-    if not is_max and sizes == [1, 1] and tuple(window) == x.shape[1:3]:
-        # Unlike a pool, a mean has a range of its own, and averages need a far smaller one.
-        return reduce(b, "MEAN", x, [1, 2], keep_dims=True)
+    if sizes == [1, 1] and tuple(window) == x.shape[1:3]:
+        if not is_max:
+            # Unlike a pool, a mean has a range of its own, and averages need a far smaller one.
+            return reduce(b, "MEAN", x, [1, 2], keep_dims=True)
+        padding = "VALID"
     # A stride is never taken along an axis with one result.
     strides = [
         1 if size == 1 and padding == "VALID" and extent == whole else stride
         for size, stride, extent, whole in zip(sizes, strides, window, x.shape[1:3])
     ]
-    if b.target == "ethos-u" and sizes == [1, 1] and tuple(window) == x.shape[1:3]:
-        padding = "VALID"
     return b.emit(
         "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D",
         x,
@@ -109,14 +100,12 @@ def _reducer(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 
 
 _SUMS = {"options": "Reducer", "combines": "sum", "ratios": (2.0**-16, 256.0)}
-_PICKS = {"options": "Reducer", "micro": ONLY_8}
-_LOGIC = {"options": "Reducer", "ethos": NEVER}
 row("MEAN", _reducer(tf.reduce_mean), (2, 3), **_SUMS)
 row("SUM", _reducer(tf.reduce_sum), (2, 2), **_SUMS)
-row("REDUCE_MAX", _reducer(tf.reduce_max), (2, 3), FOLLOWS, **_PICKS)
-row("REDUCE_MIN", _reducer(tf.reduce_min), (2, 3), FOLLOWS, **_PICKS)
-row("REDUCE_ANY", _reducer(tf.reduce_any), (1, 1), micro=NEVER, **_LOGIC)
-row("REDUCE_ALL", _reducer(tf.reduce_all), (1, 1), **_LOGIC)
+row("REDUCE_MAX", _reducer(tf.reduce_max), (2, 3), FOLLOWS, options="Reducer")
+row("REDUCE_MIN", _reducer(tf.reduce_min), (2, 3), FOLLOWS, options="Reducer")
+row("REDUCE_ANY", _reducer(tf.reduce_any), (1, 1), options="Reducer")
+row("REDUCE_ALL", _reducer(tf.reduce_all), (1, 1), options="Reducer")
 
 
 def reduce(
@@ -135,7 +124,7 @@ def reduce(
         return b.emit("LOGICAL_NOT", none)
     is_deep = x.rank == 4 and 3 in axes and 1 not in x.shape[1:]
     is_batch = x.rank > 4 or (x.rank == 4 and x.shape[0] not in (1, None))
-    if b.target == "ethos-u" and kernel == "MEAN" and (is_deep or is_batch):
+    if b.target.averages_one_image and kernel == "MEAN" and (is_deep or is_batch):
         # It averages one image, and over depth only where another axis has one element.
         sizes = b.sizes(x)
         kept = [i for i in range(x.rank) if i not in axes]
@@ -189,30 +178,21 @@ def _cumsum(node: Node, b: Builder) -> Tensor:
     return b.move_axis(y, -1, axis)
 
 
-row("CUMSUM", tf.cumsum, (1, 1), options="Cumsum", micro=NEVER, ethos=NEVER)
+row("CUMSUM", tf.cumsum, (1, 1), options="Cumsum")
 
 
 def _arg(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return lambda x, axis, output_type: op(x, axis, output_type=output_type)
 
 
-def _arg_objection(op: Op, target: str) -> str | None:
-    x = op.tensors[0]
-    fits = op.inputs[1] == literal(x.rank - 1) and (x.shape[-1] or 128) < 128
-    return None if fits or target != "ethos-u" else "argmax takes a last axis of up to 127"
-
-
-_ARGS = {"litert": ONLY_8, "micro": ONLY_8}
 row(
     "ARG_MAX",
     _arg(tf.argmax),
     (2, 2),
     options="ArgMax",
-    ethos=ONLY_8,
-    objection=_arg_objection,
-    **_ARGS,
+    bits=ONLY_8,
 )
-row("ARG_MIN", _arg(tf.argmin), (2, 2), options="ArgMin", ethos=NEVER, **_ARGS)
+row("ARG_MIN", _arg(tf.argmin), (2, 2), options="ArgMin", bits=ONLY_8)
 
 
 @lowers("ArgMax|ArgMin")
@@ -220,8 +200,7 @@ def _lower_arg(node: Node, b: Builder) -> Tensor:
     x = b.tensor(node.inputs[0])
     axis = literal(constant(node.inputs[1], "axis").item() % x.rank)
     kernel = "ARG_MAX" if node.op == "ArgMax" else "ARG_MIN"
-    # tflite-micro writes int32 only.
-    dtype = node.attr("output_type").name if b.target == "litert" else "int32"
+    dtype = node.attr("output_type").name if b.target.has_int64 else "int32"
     shape = node.output().shape
     return b.emit(kernel, x, axis, shape=shape, dtype=dtype, output_type=dtype)
 
@@ -231,8 +210,6 @@ row(
     lambda x, k: tuple(tf.math.top_k(x, k)),
     (2, 3),
     FOLLOWS,
-    micro=NEVER,
-    ethos=NEVER,
 )
 
 

@@ -9,26 +9,13 @@ from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import Pattern
 from quantize.ir.builder import Declined, product
 from quantize.ir.expressions import literal, vector
-from quantize.ir.ops import Op, Tensor
+from quantize.ir.ops import Tensor
 from quantize.kernels import layout, linear
 from quantize.kernels.builder import Builder, Claim, constant, known, lowers, recognises, shape_of
 from quantize.kernels.convolution import same_padding
-from quantize.kernels.table import NEVER, ONLY_8, RangeRule, row
+from quantize.kernels.table import ONLY_8, RangeRule, row
 
 FOLLOWS = RangeRule.FOLLOWS
-
-
-def _resize_objection(op: Op, target: str) -> str | None:
-    before, after = op.tensors[0].shape[1:3], op.outputs[0].shape[1:3]
-    if target != "ethos-u" or before in ((1, 1), after):
-        return None
-    corner = op.attrs["align_corners"]
-    pairs = zip(known(*before), known(*after))
-    factors = {(new - corner) / max(old - corner, 1) for old, new in pairs if new > 1}
-    is_centred = op.kernel == "RESIZE_BILINEAR" and op.attrs["half_pixel_centers"]
-    if len(factors) == 1 and factors <= ({2} if is_centred else {2, 4, 8}):
-        return None
-    return f"a resize enlarges both axes by {'2' if is_centred else '2, 4 or 8'}"
 
 
 def _nearest(x: tf.Tensor, size: tf.Tensor, **attrs: bool) -> tf.Tensor:
@@ -58,7 +45,6 @@ row(
     FOLLOWS,
     options="ResizeNearestNeighbor",
     version=lambda op: 3 * any(op.attrs.values()),
-    objection=_resize_objection,
 )
 row(
     "RESIZE_BILINEAR",
@@ -66,11 +52,9 @@ row(
     (2, 4),
     FOLLOWS,
     options="ResizeBilinear",
-    micro=ONLY_8,
     rounds=True,
     builtin_attrs={"fixed_point": True},
     version=lambda op: 3 * op.attrs["half_pixel_centers"],
-    objection=_resize_objection,
 )
 
 
@@ -140,7 +124,7 @@ def _upsampling(root: Node, b: Builder) -> Claim | None:
         return None
     channels = 1 if 3 in counts else 3
     factors = [counts.get(axis, 1) for axis in (1, 2, 3) if axis != channels]
-    if b.target == "ethos-u" and factors not in ([2, 2], [4, 4], [8, 8]):
+    if "RESIZE_NEAREST_NEIGHBOR" in b.target.objections and factors not in ([2, 2], [4, 4], [8, 8]):
         return None
 
     def lower(_: Node, b: Builder) -> Tensor:
@@ -161,9 +145,8 @@ def _upsampling(root: Node, b: Builder) -> Claim | None:
     return Claim(nodes, lower)
 
 
-_BLOCKS = {"litert": ONLY_8, "micro": ONLY_8, "ethos": NEVER}
-row("DEPTH_TO_SPACE", tf.nn.depth_to_space, (2, 2), FOLLOWS, options="DepthToSpace", **_BLOCKS)
-row("SPACE_TO_DEPTH", tf.nn.space_to_depth, (2, 2), FOLLOWS, options="SpaceToDepth", **_BLOCKS)
+row("DEPTH_TO_SPACE", tf.nn.depth_to_space, (2, 2), FOLLOWS, options="DepthToSpace", bits=ONLY_8)
+row("SPACE_TO_DEPTH", tf.nn.space_to_depth, (2, 2), FOLLOWS, options="SpaceToDepth", bits=ONLY_8)
 
 
 @lowers("DepthToSpace|SpaceToDepth")
@@ -209,7 +192,7 @@ def _patches(node: Node, b: Builder) -> Tensor:
     return x
 
 
-_BATCHES = {"micro": ONLY_8, "ethos": NEVER, "version": lambda op: 3 * (op.rank != 4)}
+_BATCHES = {"version": lambda op: 3 * (op.rank != 4)}
 row("SPACE_TO_BATCH_ND", tf.space_to_batch, (2, 4), FOLLOWS, **_BATCHES)
 row("BATCH_TO_SPACE_ND", tf.batch_to_space, (2, 4), FOLLOWS, covers="BatchToSpaceND", **_BATCHES)
 
@@ -218,7 +201,7 @@ row("BATCH_TO_SPACE_ND", tf.batch_to_space, (2, 4), FOLLOWS, covers="BatchToSpac
 def _space_to_batch(node: Node, b: Builder) -> Tensor:
     x = b.tensor(node.inputs[0])
     blocks, amounts = (b.index(value, "block shape or padding") for value in node.inputs[1:])
-    if b.target == "tflite-micro":  # It pads with code 0, whatever the zero point.
+    if not b.target.pads_batches_with_zero_point:
         sizes = constant(node.inputs[2], "padding").tolist()
         x = layout.pad(b, x, [[0, 0], *sizes, *[[0, 0]] * (x.rank - len(sizes) - 1)])
         amounts = amounts * 0

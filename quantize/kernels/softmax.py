@@ -13,7 +13,7 @@ from quantize.ir.builder import product
 from quantize.ir.ops import Tensor
 from quantize.kernels.builder import Builder, Claim, lowers, recognises
 from quantize.kernels.reduction import reduce
-from quantize.kernels.table import NEVER, ONLY_8, RangeRule, by_width, row
+from quantize.kernels.table import ONLY_8, RangeRule, by_width, row
 
 MASK_MARGIN = 10.0  # Masked logits land this far below the others: e^-10 rounds to nothing.
 # Below this span the kernels' multiplier underflows, and they abort the process.
@@ -41,9 +41,7 @@ row(
     "LOG_SOFTMAX",
     tf.nn.log_softmax,
     (2, 2),
-    litert=ONLY_8,
-    micro=ONLY_8,
-    ethos=NEVER,
+    bits=ONLY_8,
     fixed=lambda op: (1 / 16, 127),
     **_LOGITS,
 )

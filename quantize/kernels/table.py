@@ -11,10 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from quantize.ir.ops import Op
-
-BOTH = (8, 16)
-ONLY_8 = (8,)
-NEVER = ()
+from quantize.targets import TARGETS
+from quantize.targets.target import BOTH
+from quantize.targets.target import ONLY_8 as ONLY_8
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "RELU": tf.nn.relu,
@@ -43,11 +42,11 @@ class Weights:
     delegates_packed: bool = False  # Whether XNNPACK takes the op with packed weights.
 
     def is_packed(self, op: Op, target: str) -> bool:
-        return op.weights.bits <= 4 and op.bits in self.packed.get(target, ())
+        return op.weights.bits <= 4 and TARGETS[target].packs(op.kernel, op.bits)
 
     def rounds_twice(self, op: Op, target: str) -> bool:
         """Says whether a built-in kernel rescales the sums, by so little that its way shows."""
-        is_delegated = self.delegates_packed and target == "litert"
+        is_delegated = self.delegates_packed and TARGETS[target].has_xnnpack
         return op.bits == 8 and self.is_packed(op, target) and not is_delegated
 
     @property
@@ -65,10 +64,7 @@ class Kernel:
     # TensorFlow ops that become this kernel with the same operands. Others get a `lowers` rule.
     covers: str = ""
     options: str | None = None  # The flatbuffer table, less "Options".
-    # The activation widths that each target has.
-    litert: tuple[int, ...] = BOTH
-    micro: tuple[int, ...] = BOTH
-    ethos: tuple[int, ...] = BOTH
+    bits: tuple[int, ...] = BOTH  # The activation widths at which the operator is defined.
     weights: Weights | None = None
     fuses: bool = False  # Whether it takes a fused activation.
     # The output's (scale, zero point), for kernels that dictate it.
@@ -90,11 +86,10 @@ class Kernel:
     tolerance: tuple[int, int] = (1, 1)  # Steps from the simulation, at 8 and at 16 bits.
     order: tuple[int, ...] | None = None  # The operands' order in the file, if it differs.
     version: Callable[[Any], int] | None = None  # Of a `litert.operators.Operator`.
-    # Why a target cannot run this use of the kernel, or None.
-    objection: Callable[[Op, str], str | None] | None = None
 
     def widths(self, target: str) -> tuple[int, ...]:
-        return {"litert": self.litert, "tflite-micro": self.micro, "ethos-u": self.ethos}[target]
+        """Returns the activation widths at which a target has this kernel."""
+        return tuple(bits for bits in TARGETS[target].widths(self.name) if bits in self.bits)
 
     def least_ratio(self, bits: int) -> float:
         """The tighter limits are XNNPACK's, and it runs no 16-bit op."""

@@ -1,0 +1,1 @@
+"""One module for each target. Adding a module here adds the target."""
