@@ -17,10 +17,12 @@ from quantize.analysis.summaries import Summaries
 from quantize.calibration import clipping, input_ranges
 from quantize.calibration.reconstruction import Refitter
 from quantize.data import Samples
+from quantize.ir.graph import LoweredGraph
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program
 from quantize.ir.tuning import Calibration, Tuning
 from quantize.passes import scale_limits
+from quantize.passes.compilation import Compilation
 from quantize.passes.equalization import equalize
 from quantize.passes.logit_centring import centre_logits
 from quantize.simulation.executor import Executor
@@ -36,7 +38,26 @@ HELD_VALUES = 2**26  # Of one tensor, over all the samples that are fitted.
 HELD_OUT = 0.2
 
 
-def improve(seen: Observation, start: Calibration, samples: Samples) -> Calibration:
+def keep_extremes(c: Compilation) -> LoweredGraph:
+    c.summarises = False
+    return c.graph
+
+
+def min_max_ranges(c: Compilation) -> Plan:
+    """Takes each range from the extremes of its tensors."""
+    bounds = observation.bounds_of(c.plan, c.statistics.extremes)
+    c.bounds = scale_limits.within_limits(c.plan, bounds, c.evaluate, scale_limits.MARGIN)
+    return c.plan
+
+
+def tune(c: Compilation) -> Plan:
+    seen = dataclasses.replace(c.statistics, values=c.tuning.values)
+    result = _improve(seen, Calibration(c.plan, c.bounds, c.tuning), c.samples)
+    c.bounds, c.tuning = result.bounds, result.tuning
+    return result.plan
+
+
+def _improve(seen: Observation, start: Calibration, samples: Samples) -> Calibration:
     """Returns a better calibration than `start`, whose ranges are the extremes, or else `start`."""
     source, summaries = seen.executor, dict(seen.summaries)
     tuning = Tuning(seen.values)

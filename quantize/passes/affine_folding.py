@@ -9,17 +9,18 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from quantize.ir.expressions import Evaluator, Expr, call, literal
+from quantize.ir.builder import Declined
+from quantize.ir.expressions import Expr, call, literal
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
+from quantize.passes.compilation import Compilation
 from quantize.passes.precision.priors import is_square
-from quantize.settings import Settings
+from quantize.simulation.executor import batches
 
 # The largest scale over the others. Past this, the other channels' weights would lose a bit.
 SPREAD = 2.0
@@ -34,41 +35,24 @@ class _Affine(NamedTuple):
     shift: Expr | None = None
 
 
-def fold_prologues(
-    lowered: LoweredGraph,
-    settings: Settings,
-    evaluate: Evaluator,
-    detours: Collection[str],
-    batch: Sequence[np.ndarray],
-) -> LoweredGraph:
-    """`detours` names the nodes at which training adds something, so their ops must stay.
-    `batch` has some samples of each input."""
-    folder = _Folder(lowered, settings, evaluate, detours, dict(zip(lowered.inputs, batch)))
-    changes: dict[Op, list[Op]] = {}
-    for op in lowered.ops:
-        found = folder.changes_for(op)
-        changes.update(found if changes.keys().isdisjoint(found) else {})
-    return lowered.replaced(changes)
+def fold_affine_inputs(c: Compilation) -> LoweredGraph:
+    return c.rewritten(_Folder(c).changes_for)
 
 
 class _Folder:
-    def __init__(
-        self,
-        lowered: LoweredGraph,
-        settings: Settings,
-        evaluate: Evaluator,
-        detours: Collection[str],
-        samples: Mapping[Tensor, np.ndarray],
-    ) -> None:
-        self._graph, self._settings, self._evaluate = lowered, settings, evaluate
-        self._detours, self._samples = detours, samples
+    def __init__(self, c: Compilation) -> None:
+        lowered, self._settings, self._evaluate = c.graph, c.settings, c.evaluate
+        self._graph = lowered
+        # Training adds something at these nodes, so their ops must stay.
+        self._detours = c.program.training.detours
+        self._samples = dict(zip(lowered.inputs, next(batches(c.program, c.samples))))
         expressions = [expr for op in lowered.ops for expr in op.expressions]
         self._uses = collections.Counter(name for e in expressions for name in set(e.tensors()))
         self._made = {tensor.name for tensor in (*lowered.inputs, *self._graph.producers)}
         self._needed = {*self._uses, *(y.name for y in lowered.outputs)}
 
     def changes_for(self, op: Op) -> dict[Op, list[Op]]:
-        """Returns what the op and those after it become, or nothing if it cannot be folded."""
+        """Returns what the op and those after it become, if it is a scale and a shift."""
         if not (chain := self._chain(op)):
             return {}
         ops, scale, shift = chain
@@ -78,7 +62,7 @@ class _Folder:
         # Outside a norm, a small scale belongs to large values, which need their weights' bits.
         least = usual if is_norm else magnitudes.min()
         if not magnitudes.max() <= SPREAD * least or not (is_norm or self._is_centred(chain)):
-            return {}
+            raise Declined("its scales are uneven, or its shift would meet the weights' errors")
         # A change of units alone costs nothing. Anything more would show beside finer activations,
         # or in coarser weights.
         is_free = is_norm or (channels == 1 and shift is None)
@@ -86,10 +70,10 @@ class _Folder:
         pending = [(ops[-1].outputs[0], op.tensors[0])]
         for old, new in pending:
             if old.name in self._needed or (channels > 1 and old.shape[-1] != channels):
-                return {}
+                raise Declined("its result is needed as it is")
             for reader in self._graph.readers.get(old, ()):
                 if reader.tensors != [old] or self._asked(reader) != self._asked(op):
-                    return {}
+                    raise Declined(f"{reader.layer!r} has another operand or another bit width")
                 changed = reader.renamed({old: new})
                 if self._passes_on(reader, shift is not None):
                     (y,) = reader.outputs
@@ -100,7 +84,7 @@ class _Folder:
                 ):
                     changes[reader] = [_folded(changed, scale, shift)]
                 else:
-                    return {}
+                    raise Declined(f"the weights of {reader.layer!r} cannot take it")
         return changes
 
     def _passes_on(self, op: Op, has_shift: bool) -> bool:

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
+from quantize.analysis import observation
 from quantize.ir.graph import LoweredGraph
-from quantize.ir.ops import Op, Tensor
+from quantize.ir.ops import Tensor
 from quantize.ir.plan import Plan
-from quantize.passes.precision import faint, priors
+from quantize.ir.tuning import Calibration
+from quantize.passes import scale_limits
+from quantize.passes.compilation import Compilation
+from quantize.passes.precision import (
+    attention,
+    faint,
+    features,
+    norms,
+    priors,
+    roots,
+    wide_forms,
+    widening,
+)
 from quantize.passes.precision.bit_widths import assign_widths
+from quantize.passes.precision.damage import find_damage
+from quantize.passes.precision.widening import Widened
 from quantize.passes.scale_sharing import share_ranges
 from quantize.settings import Settings
-
-
-class Widened(NamedTuple):
-    """What gets 16 bits because 8 were measured to wreck the results."""
-
-    ops: frozenset[Op] = frozenset()
-    ports: frozenset[Tensor] = frozenset()  # Inputs and outputs.
-    warning: str = ""  # Why they are wrecked all the same.
 
 
 def make_plan(
@@ -58,3 +64,50 @@ def make_plan(
         widened=(*layers, *ports),
         warning=widened.warning,
     )
+
+
+def plan_by_priors(c: Compilation) -> Plan:
+    return make_plan(c.graph, c.settings)
+
+
+def compose_at_8_bits(c: Compilation) -> LoweredGraph:
+    extremes = c.statistics.extremes
+    spans = observation.spans(extremes)
+    graph = wide_forms.deepen_log_softmaxes(norms.narrow_norms(c.graph, spans), extremes)
+    graph = attention.compose_even_softmaxes(graph, c.settings, spans)
+    if graph.ops is c.graph.ops:
+        c.graph = graph
+    return graph
+
+
+def split_tables(c: Compilation) -> LoweredGraph:
+    return roots.split_wide_roots(c.graph, observation.spans(c.statistics.extremes))
+
+
+def _wide_inputs(c: Compilation) -> list[Tensor]:
+    return features.wide_inputs(c.executor(), c.samples, c.statistics.extremes, c.settings)
+
+
+def plan_by_statistics(c: Compilation) -> Plan:
+    spans = observation.spans(c.statistics.extremes)
+    return make_plan(c.graph, c.settings, spans, _wide_inputs(c))
+
+
+def choose_precision(c: Compilation) -> Plan:
+    wide_inputs, seen = _wide_inputs(c), dataclasses.replace(c.statistics, lowered=c.graph)
+
+    def planned(graph: LoweredGraph, extremes: observation.Extremes, widened: Widened) -> Plan:
+        return make_plan(graph, c.settings, observation.spans(extremes), wide_inputs, widened)
+
+    plan = planned(c.graph, seen.extremes, Widened())
+    if all(c.settings.rule_for(*op.nodes).activation_bits == 8 for op in c.graph.ops):
+        return plan
+    bounds = observation.bounds_of(plan, seen.extremes)
+    bounds = scale_limits.within_limits(plan, bounds, c.evaluate, scale_limits.MARGIN)
+    if not (damage := find_damage(seen, c.samples, Calibration(plan, bounds, c.tuning))):
+        return plan
+    graph, widened = widening.widen(damage, planned, c.settings)
+    if graph.ops is not c.graph.ops:
+        c.graph = graph
+        del c.statistics
+    return planned(graph, c.statistics.extremes, widened)

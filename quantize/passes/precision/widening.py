@@ -6,6 +6,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS, RangeRule
 from quantize.passes import scale_limits
-from quantize.passes.planning import Widened
 from quantize.passes.precision import causes, wide_forms
 from quantize.passes.precision.damage import WRECKED, Damage
 from quantize.passes.precision.probing import Probe
@@ -32,6 +32,15 @@ SEARCH_SECONDS, STEP_SECONDS = 40.0, 4e-4
 TRIALS = 16, 160
 # The outcome is checked on this many times the samples, and then at most so many of its parts.
 RECHECK, RECHECKED_PARTS = 4, 6
+
+
+class Widened(NamedTuple):
+    """What gets 16 bits because 8 were measured to wreck the results."""
+
+    ops: frozenset[Op] = frozenset()
+    ports: frozenset[Tensor] = frozenset()  # Inputs and outputs.
+    warning: str = ""  # Why they are wrecked all the same.
+
 
 Planner = Callable[[LoweredGraph, Extremes, Widened], Plan]
 # What can be widened: an op, one of the model's inputs and outputs, or weights.

@@ -1,0 +1,51 @@
+"""The passes, in order. Each list takes a lowered graph to a plan."""
+
+from __future__ import annotations
+
+from quantize.calibration import imported_ranges, ptq
+from quantize.ir.graph import LoweredGraph
+from quantize.passes import affine_folding, planning, shared_norms
+from quantize.passes.compilation import CONSTANTS, STATISTICS, Pass
+from quantize.passes.precision import weight_bits
+
+_FOLD = (Pass(affine_folding.fold_affine_inputs, (STATISTICS,)),)
+_SIMPLIFY = (Pass(planning.compose_at_8_bits, (STATISTICS,)),)
+_SPLIT_TABLES = (Pass(planning.split_tables, (STATISTICS,)),)
+_PLAN = (
+    Pass(planning.plan_by_statistics),
+    Pass(lambda c: imported_ranges.keep_weight_grids(c.program, c.plan)),
+)
+_MEASURE = (
+    Pass(planning.choose_precision, (CONSTANTS,)),
+    Pass(lambda c: imported_ranges.keep_weight_grids(c.program, c.plan)),
+    Pass(lambda c: weight_bits.share_even_scales(c.plan, c.evaluate)),
+)
+_TUNE = (
+    Pass(lambda c: shared_norms.with_shared_norms(c.program, c.plan)),
+    Pass(lambda c: weight_bits.spare_cheap_layers(c.plan, c.evaluate)),
+    Pass(ptq.min_max_ranges),
+    Pass(ptq.tune, (CONSTANTS,)),
+)
+_LSQ = (Pass(lambda c: weight_bits.learn_scales(c.plan, c.tuning)),)
+
+FAST = (
+    Pass(ptq.keep_extremes),
+    *_FOLD,
+    *_SIMPLIFY,
+    *_SPLIT_TABLES,
+    *_MEASURE,
+    Pass(ptq.min_max_ranges),
+    *_LSQ,
+)
+BEST = (*_FOLD, *_SIMPLIFY, *_SPLIT_TABLES, *_MEASURE, *_TUNE, *_LSQ)
+# Initial weights say little of the final ones, and trained ranges suit the ops as they are.
+FROM_SCRATCH = (Pass(ptq.keep_extremes), *_SPLIT_TABLES, *_PLAN, Pass(ptq.min_max_ranges), *_LSQ)
+# With no samples, only the graph's structure can choose the bit widths.
+SESSION = INSPECT = (Pass(planning.plan_by_priors),)
+
+
+def passes_for(graph: LoweredGraph, effort: str, from_scratch: bool) -> tuple[Pass, ...]:
+    """Returns the list for `prepare` with samples."""
+    if from_scratch or imported_ranges.is_trained(graph):
+        return FROM_SCRATCH
+    return BEST if effort == "best" else FAST
