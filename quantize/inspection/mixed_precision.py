@@ -21,7 +21,7 @@ from quantize.inspection.paired_runs import PairedRun
 from quantize.inspection.remedies import rule_for
 from quantize.inspection.tflite import File
 from quantize.kernels import KERNELS
-from quantize.litert.exporting import build
+from quantize.litert.building import build
 from quantize.preparation import prepare
 from quantize.settings import Rule, Rules, read_rules
 
