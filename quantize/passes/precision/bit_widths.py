@@ -12,6 +12,7 @@ from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.softmax import LEAST_POWER
 from quantize.kernels.table import as_builtin
 from quantize.settings import Rule, Settings
+from quantize.targets import TARGETS
 
 
 def requantize(tensor: Tensor, suffix: str, bits: int, nodes: tuple[str, ...]) -> Op:
@@ -83,8 +84,8 @@ def assign_widths(
 
 
 def _with_widths(op: Op, bits: int, settings: Settings, rule: Rule) -> Op:
-    weights = KERNELS[op.kernel].weights
-    if bits == 16 or settings.target != "litert":  # Beyond XNNPACK's reach.
+    weights, target = KERNELS[op.kernel].weights, TARGETS[settings.target]
+    if bits == 16 or not target.has_xnnpack:  # Beyond XNNPACK's reach.
         op = as_builtin(op)
     if op.kernel == "SOFTMAX" and bits == 16:
         op = op.replace(attrs={**op.attrs, "least_power": LEAST_POWER})
@@ -92,15 +93,15 @@ def _with_widths(op: Op, bits: int, settings: Settings, rule: Rule) -> Op:
         return op.with_bits(bits)
     weight_bits = rule.weight_bits or settings.weight_bits
     # Where 4 bits would be stored in 8, they cost accuracy and save nothing; Vela compresses them.
-    is_stored_wide = bits not in weights.packed.get(settings.target, ())
+    is_stored_wide = not target.packs(op.kernel, bits)
     # A norm's scales, and filters that a rule made, are few and have no slack to give.
     operand = op.inputs[1]
     is_exact = isinstance(operand, Expr) and (
         operand.op == "broadcast" or not any(operand.tensors())
     )
-    if is_exact or (weight_bits <= 4 and is_stored_wide and settings.target != "ethos-u"):
+    if is_exact or (weight_bits <= 4 and is_stored_wide and not target.compresses_weights):
         weight_bits = 8
     per_channel = settings.per_channel if rule.per_channel is None else rule.per_channel
-    if weight_bits <= 4 and settings.target in weights.packs_per_tensor:
+    if weight_bits <= 4 and op.kernel in target.packs_per_tensor:
         per_channel = False
     return op.with_bits(bits).with_weights(bits=weight_bits, per_channel=per_channel)
