@@ -59,11 +59,7 @@ def _row(kernel: Kernel) -> str:
         kernel.name,
         kernel.rule.value,
         *widths,
-        "; ".join(
-            f"{t}: {', '.join(f'A{bits}' for bits in widths)}"
-            for t, widths in packed.items()
-            if widths
-        ),
+        "; ".join(packed),
         ", ".join(map(str, kernel.tolerance)),
     ]
     return f"| {' | '.join(cells)} |"

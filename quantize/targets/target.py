@@ -46,6 +46,9 @@ class Target:
     packs_per_tensor: frozenset[str] = frozenset()  # Kernels that read those with one scale only.
     compresses_weights: bool = False  # Whether narrow weights save space when stored in bytes.
 
+    # For each kernel, the operand that must have a zero point of 0.
+    symmetric_operands: Mapping[str, int] = field(default_factory=dict)
+
     # Limits that lowering composes its way around.
     max_concatenated: float = math.inf  # Inputs of one CONCATENATION.
     max_padded_stride: float = math.inf  # Longer strides need VALID padding, and no depthwise op.

@@ -12,5 +12,7 @@ TARGET = Target(
     has_open_sizes=True,
     has_xnnpack=True,
     packed_weights={"CONV_2D": ONLY_8, "DEPTHWISE_CONV_2D": ONLY_8, "FULLY_CONNECTED": BOTH},
+    # With a zero point there, XNNPACK is wrong from LiteRT 2.0.3 to 2.1.2, and absent afterwards.
+    symmetric_operands={"BATCH_MATMUL": 1},
     max_ranks={"TRANSPOSE": 6, "SLICE": 5, "STRIDED_SLICE": 5, "PAD": 5, "PADV2": 5},
 )

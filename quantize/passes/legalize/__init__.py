@@ -1,0 +1,1 @@
+"""Passes that bring a graph within what its target runs correctly."""
