@@ -28,25 +28,12 @@ from quantize.litert import checking, flatbuffer
 from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator, copying
 from quantize.settings import Settings
 from quantize.simulation.executor import Executor, batches
+from quantize.targets import TARGETS
 
 _CODES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 # The custom operators that LiteRT's interpreter comes with.
 _CUSTOM = frozenset({"AudioSpectrogram", "Mfcc", "TFLite_Detection_PostProcess"})
-# The builtin operators of tflite-micro, which also runs what an Ethos-U leaves to the CPU.
-_MICRO_NAMES = """
-    ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_ARGS
-    BROADCAST_TO CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE
-    DEQUANTIZE DIV ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD
-    FULLY_CONNECTED GATHER GATHER_ND GREATER GREATER_EQUAL HARD_SWISH IF L2_NORMALIZATION
-    L2_POOL_2D LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC
-    LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2
-    PRELU QUANTIZE REDUCE_ALL REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR
-    RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SHAPE SIN SLICE SOFTMAX
-    SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE
-    STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK WHILE ZEROS_LIKE
-"""
-_MICRO = frozenset(_MICRO_NAMES.split())
 _REMEDY = "Change that part of the model, or cut it off with `inputs` and `outputs`."
 
 
@@ -187,8 +174,8 @@ def _convert(op: Op, operands: Sequence[FileTensor]) -> bytes:
 
 def _refuse_missing_kernels(planned: Op, body: FileGraph, target: str) -> None:
     def is_known(op: Operator) -> bool:
-        if target != "litert":
-            return op.code in _MICRO
+        if (available := TARGETS[target].float_operators) is not None:
+            return op.code in available
         return op.code in _CUSTOM or op.code in _CODES.values()
 
     graphs = body.subgraphs
@@ -197,7 +184,8 @@ def _refuse_missing_kernels(planned: Op, body: FileGraph, target: str) -> None:
             f"The target {target!r} has no kernel, not even in float, for "
             f"{_located(planned, missing)}. {_REMEDY}"
         )
-    if target != "litert" and any(x.open_axes for graph in graphs for x in graph.tensors):
+    is_open = any(x.open_axes for graph in graphs for x in graph.tensors)
+    if is_open and not TARGETS[target].has_open_sizes:
         raise UnsupportedError(
             f"The target {target!r} needs fixed sizes, but those at {listed(planned.nodes)} depend "
             f"on the data. {_REMEDY}"
