@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from quantize.analysis import observation
 from quantize.calibration import imported_ranges
 from quantize.calibration.stages import calibration_of
 from quantize.data import Samples, collect
+from quantize.data.examples import hold_out
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.program import Program
 from quantize.litert.converter import refuse_unconvertible
@@ -22,8 +22,6 @@ from quantize.passes.precision.weight_bits import learn_scales
 from quantize.settings import Rules, Settings, check_choice, read_rules
 from quantize.simulation.executor import input_tensors, output_tensors
 from quantize.simulation.model import QuantizedModel
-
-EXAMPLES = 4
 
 
 def prepare(
@@ -112,9 +110,7 @@ def calibrate(
     samples = samples if program.states else observation.without_outliers(samples)
     result = calibration_of(program, lowered, settings, samples, effort, from_scratch)
     plan = learn_scales(result.plan, result.tuning)
-    examples = dataclasses.replace(
-        samples, inputs=tuple(x[:EXAMPLES].copy() for x in samples.inputs), labels=None
-    )
+    examples = hold_out(samples, effort, is_series=bool(program.states))
     sample_shapes = [x.shape[1:] for x in samples.inputs]
     return QuantizedModel(
         program, plan, result.bounds, sample_shapes, result.tuning.variables, examples
