@@ -27,7 +27,7 @@ from quantize.kernels.reduction import reduce
 
 def _count_last(b: Builder, mask: Tensor) -> Tensor:
     ones = b.emit("CAST", mask, dtype="int32", to="int32")
-    if b.target == "litert":
+    if not b.target.lacks("SUM", "int32"):
         return reduce(b, "SUM", ones, [-1])
     # The small targets sum quantized values only.
     (count,) = known(mask.shape[-1])
@@ -37,7 +37,7 @@ def _count_last(b: Builder, mask: Tensor) -> Tensor:
 
 
 def _as_declared(b: Builder, node: Node, y: Tensor) -> Tensor:
-    is_wide = node.output().dtype == "int64" and b.target == "litert"
+    is_wide = node.output().dtype == "int64" and b.target.has_int64
     return b.emit("CAST", y, dtype="int64", to="int64") if is_wide else y
 
 

@@ -15,6 +15,7 @@ from quantize.errors import ExportError
 from quantize.ir.ops import Tensor
 from quantize.settings import check_choice
 from quantize.simulation.model import QuantizedModel
+from quantize.targets import TARGETS
 
 Sizes = tuple[int, ...]
 _MAX_TRIES = 81
@@ -71,7 +72,7 @@ def file_shapes(qmodel: QuantizedModel, batch_size: int | None, asked: Any) -> l
                 "is None in the model, or in `input_shapes` of `prepare`."
             )
     target = qmodel.plan.settings.target
-    if target != "litert" and any(None in shape for shape in shapes.values()):
+    if not TARGETS[target].has_open_sizes and any(None in shape for shape in shapes.values()):
         raise ExportError(
             f"The target {target!r} plans its memory ahead, so it has no dynamic sizes. Give every "
             "size in batch_size and input_shapes."
