@@ -12,8 +12,8 @@ from typing import Any
 from graph_transforms.errors import suggestion
 from graph_transforms.files import user_path, write_atomically
 from quantize.errors import QuantizeError
+from quantize.targets import TARGETS
 
-TARGETS = ("litert", "tflite-micro", "ethos-u")
 WEIGHT_BITS = range(2, 9)  # Stored packed up to 4 bits where the target reads that, else in bytes.
 ACTIVATION_BITS = (8, 16)
 RECIPE_VERSION = 1

@@ -16,6 +16,7 @@ from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.table import compute
 from quantize.simulation import gradients, quantizers
 from quantize.simulation.quantizers import Grid, Grids, Quantized
+from quantize.targets import TARGETS
 
 
 class FloatSimulator:
@@ -108,7 +109,7 @@ class Simulator(FloatSimulator):
     def _pushed(self, op: Op, y: tf.Tensor) -> tf.Tensor:
         """In a second rounding, LiteRT's ties go up, and tflite-micro's away from zero."""
         push = quantizers.second_rounding(self.constants(op)[2].scale, self.grid(op.outputs[0]))
-        is_up = self.plan.settings.target == "litert" or op.activation in ("RELU", "RELU6")
+        is_up = TARGETS[self.plan.settings.target].has_xnnpack or op.activation in ("RELU", "RELU6")
         return y + (push if is_up else tf.stop_gradient(tf.sign(y)) * push)
 
     def _rounded(self, op: Op, tensor: Tensor, value: tf.Tensor) -> tf.Tensor:
