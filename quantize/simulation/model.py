@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,9 +26,28 @@ from quantize.simulation.function import BOUNDS, STEPS, Simulation
 from quantize.simulation.schedule import Schedule
 from quantize.simulation.strategies import DistributableModel, mean_of_replicas
 from quantize.sources.keras_layers import TRAINING_METHODS
-from quantize.storage import encoding, registration
+from quantize.storage import encoding, identity
+from quantize.storage.files import save_atomically
 
+PLAN_KEY = "quantization_plan"
+NO_PLAN = (
+    "These weights carry no plan, so they cannot be loaded or given to `resume`. If release 0.2 or "
+    "earlier saved them, load them with release 0.2 and call `save`: the changelog has the commands."
+)
 _MAX_STRETCH = 8.0  # Learning moves a range by a factor of 3,000 at most.
+
+
+class _PlanCarrier(tf.train.experimental.PythonState):
+    """Puts the plan into a `tf.train.Checkpoint`, and checks it before any variable is restored."""
+
+    def __init__(self, model: QuantizedModel) -> None:
+        self._model = weakref.proxy(model)
+
+    def serialize(self) -> str:
+        return self._model._header().decode()
+
+    def deserialize(self, string_value: bytes) -> None:
+        self._model._check_header(string_value)
 
 
 class _GraphConstraint(keras.constraints.Constraint):
@@ -40,7 +62,7 @@ class _GraphConstraint(keras.constraints.Constraint):
         return self._function(tf.convert_to_tensor(weights))
 
 
-@keras.saving.register_keras_serializable(registration.PACKAGE)
+@keras.saving.register_keras_serializable("quantize")
 class QuantizedModel(DistributableModel):
     """Computes what the exported file will, and trains like any Keras model.
 
@@ -56,9 +78,11 @@ class QuantizedModel(DistributableModel):
         tuning: Sequence[Variable] = (),
         examples: Samples | None = None,
         name: str = "quantized",
+        range_columns: int = 2,
     ) -> None:
         """`tuning` has the variables that the plan reads besides the program's. `examples` are a
-        few samples on which `export` checks the file; they are never saved."""
+        few samples on which `export` checks the file; they are never saved. Files of format 1 may
+        have more `range_columns` than are read."""
         super().__init__(name=name, dtype="float32", autocast=False)
         self.program = program
         self.plan = plan
@@ -71,14 +95,16 @@ class QuantizedModel(DistributableModel):
         self.states = [self._add(s.name, s.initial, False) for s in program.states]
         self.calibrated_bounds = self._add("calibrated_bounds", bounds.astype(np.float32), False)
         # In logarithms, so that one learning rate suits ranges of any size.
-        stretch = np.zeros((len(bounds), 2), np.float32)
+        stretch = np.zeros((len(bounds), range_columns), np.float32)
         self.range_stretch = self._add("range_stretch", stretch, True)
         self.training_steps = self._add("training_steps", np.zeros((), np.int64), False)
         # tf.train.Checkpoint does not look into Keras's lists.
         for i, variable in enumerate([*self.parameters, *self.states]):
-            self._track_trackable(variable, f"weight_{i}")
+            self._track_trackable(variable, f"variable_{i}")
+        self._track_trackable(_PlanCarrier(self), PLAN_KEY)
         self.schedule = None
         self._has_chosen_methods = False
+        self._needs_header = False  # A whole saved model has its plan beside its weights.
         specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in self._by_tensor().items()}
         specs[BOUNDS] = tf.TensorSpec(bounds.shape)
         self._simulation = Simulation(program, plan, specs)
@@ -269,44 +295,92 @@ class QuantizedModel(DistributableModel):
         inputs = tf.nest.map_structure(specs.__getitem__, self.program.input_structure)
         super().export(filepath, format, verbose, input_signature or [inputs], **kwargs)
 
+    def save(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> Any:
+        save = functools.partial(super().save, overwrite=overwrite, **kwargs)
+        return save_atomically(save, filepath, overwrite)
+
+    def save_weights(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> Any:
+        save = functools.partial(super().save_weights, overwrite=overwrite, **kwargs)
+        return save_atomically(save, filepath, overwrite)
+
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         # Keras would skip the state of an optimizer that has not yet taken a step.
         self._build_optimizer()
+        self._needs_header = True
         super().load_weights(*args, **kwargs)
 
-    def load_own_variables(self, store: Any) -> None:
-        own = [*self._trainable_variables, *self._non_trainable_variables]
-        if [store[str(i)].shape for i in range(len(store.keys()))] != [v.shape for v in own]:
-            raise ModelError(
-                "These weights were saved for another plan. Call `prepare` with the same model, "
-                "samples and arguments as then."
-            )
-        super().load_own_variables(store)
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store[PLAN_KEY] = np.frombuffer(self._header(), np.uint8)
 
-    def get_config(self) -> dict[str, Any]:
+    def load_own_variables(self, store: Any) -> None:
+        keys = set(store.keys())
+        if PLAN_KEY in keys:
+            self._check_header(np.asarray(store[PLAN_KEY]).tobytes())
+        elif self._needs_header:
+            raise ModelError(NO_PLAN)
+        super().load_own_variables({key: store[key] for key in keys - {PLAN_KEY}})
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "weight_0":  # Only a checkpoint without a plan has it.
+            raise ModelError(NO_PLAN)
+        return super()._lookup_dependency(name, *args, **kwargs)
+
+    def _header(self) -> bytes:
+        """Returns all of the model but its variables and the source's weights."""
+        blanks = tuple(map(_blank, self.program.variables))
+        program = dataclasses.replace(self.program, variables=blanks)
+        return encoding.to_bytes({**self._content(), "program": program})
+
+    def _check_header(self, header: bytes) -> None:
+        saved, own = (
+            (
+                identity.outline(c["plan"], [*c["program"].variables, *c["tuning"]]),
+                c.get("range_columns"),
+            )
+            for c in (encoding.from_bytes(header), self._content())
+        )
+        if saved != own:
+            raise ModelError(
+                "These weights were saved under another plan: a plan depends on the model, the "
+                "samples and the arguments. Call `quantize.prepare(model, resume=path)`, which "
+                "takes the plan from the file."
+            )
+
+    def _content(self) -> dict[str, Any]:
         count = len(self.program.variables)
         # The file's weights have their values.
         tuning = [
             Variable(name, v.name, np.zeros(v.shape, v.dtype), v.trainable)
             for name, v in zip(self._tensor_names[count:], self.parameters[count:])
         ]
-        content = {
+        return {
             "program": self.program,
             "plan": self.plan,
             "bounds": self.calibrated_bounds.numpy(),
             "sample_shapes": self.sample_shapes,
             "tuning": tuning,
-            "schedule": self.schedule,
+            "schedule": self.schedule and dataclasses.asdict(self.schedule),
             "frozen": [i for i, variable in enumerate(self.weights) if not variable.trainable],
+            "range_columns": self.range_stretch.shape[1],
         }
-        return {"name": self.name, **encoding.to_config(content)}
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, **encoding.to_config(self._content())}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> QuantizedModel:
-        content = encoding.from_config(config)
+        return cls.from_content({**encoding.from_config(config), "name": config["name"]})
+
+    @classmethod
+    def from_content(cls, content: dict[str, Any]) -> QuantizedModel:
         schedule, frozen = content.pop("schedule"), set(content.pop("frozen"))
-        model = cls(**content, name=config["name"])
-        model.schedule = schedule
+        model = cls(**content)
+        model.schedule = None if schedule is None else Schedule(**schedule)
         for i, variable in enumerate(model.weights):
             variable.trainable = i not in frozen
         return model
+
+
+def _blank(variable: Variable) -> Variable:
+    return dataclasses.replace(variable, value=np.zeros(variable.value.shape, variable.value.dtype))

@@ -1,6 +1,6 @@
 """Programs and plans as JSON, under a format version.
 
-Every dataclass is one row of a table, and is referred to by its number, so what is shared in
+Every record of `ir/schema.py` is one row of a table, and is referred to by its number, so what is shared in
 memory is shared in the file. A row leaves out the fields that are at their defaults.
 """
 
@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import importlib
 import json
-import sys
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,16 +19,16 @@ from google.protobuf.message import DecodeError
 
 from graph_transforms.graph import Graph, GraphDef
 from quantize.errors import ModelError
+from quantize.ir.migrations import MIGRATIONS
 from quantize.ir.ops import Op
+from quantize.ir.schema import FORMAT, RECORDS
 from quantize.kernels import KERNELS
 from quantize.sources.safety import check_ops
 
-FORMAT = 1
-# A file can name the dataclasses of these modules and packages, and nothing else.
-_HOMES = (
-    "quantize.ir",
-    "quantize.settings",
-    "quantize.simulation.schedule",
+_NAMES = {record.python_class: name for name, record in RECORDS.items()}
+_DAMAGE = (
+    *(ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError),
+    *(DecodeError, zlib.error),
 )
 _UPGRADE = "Upgrade tf-graph-quantize to load it."
 
@@ -42,32 +41,33 @@ def to_config(content: Any) -> dict[str, Any]:
 
 
 def from_config(config: Mapping[str, Any]) -> Any:
-    if config.get("format") != FORMAT:
+    if config.get("format") not in range(1, FORMAT + 1):
         raise ModelError(
             f"The quantized model was saved in format {config.get('format')!r}, but this release "
-            f"reads format {FORMAT}. {_UPGRADE}"
+            f"reads formats up to {FORMAT}. {_UPGRADE}"
         )
     try:
         rows, root = json.loads(config["content"])
+        for version in range(config["format"], FORMAT):
+            rows, root = MIGRATIONS[version](rows, root)
         return _Decoder(rows).decode(root)
     except ModelError:
         raise
-    except (ValueError, TypeError, LookupError, SyntaxError, DecodeError, RecursionError) as error:
+    except _DAMAGE as error:
         raise ModelError(f"The saved quantized model is damaged ({error!r}).") from error
 
 
-def _classes() -> dict[str, Any]:
-    for home in _HOMES:
-        importlib.import_module(home)
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_HOMES)]
-    return {
-        item.__name__: item
-        for module in modules
-        for item in vars(module).values()
-        if isinstance(item, type)
-        and dataclasses.is_dataclass(item)
-        and item.__module__ == module.__name__
-    }
+def to_bytes(content: Any) -> bytes:
+    """Returns the compact form that weights files and checkpoints carry. It is ASCII."""
+    return base64.b64encode(zlib.compress(json.dumps(to_config(content)).encode(), 1))
+
+
+def from_bytes(data: bytes) -> Any:
+    try:
+        config = dict(json.loads(zlib.decompress(base64.b64decode(data))))
+    except _DAMAGE as error:
+        raise ModelError(f"The plan in the file is damaged ({error!r}).") from error
+    return from_config(config)
 
 
 def _text(data: bytes) -> str:
@@ -78,7 +78,6 @@ class _Encoder:
     def __init__(self) -> None:
         self.rows: list[Any] = []
         self._numbers: dict[int, int] = {}
-        self._classes = _classes()
 
     def encode(self, item: Any) -> Any:
         """Returns a JSON scalar, a list for a tuple, or else {kind: parts}."""
@@ -101,31 +100,39 @@ class _Encoder:
         if isinstance(item, np.ndarray) and item.dtype != object:
             data = _text(item.tobytes()) if item.any() else None
             return {"array": [item.dtype.str, item.shape, data]}
-        if self._classes.get(type(item).__name__) is not type(item):
+        if type(item) not in _NAMES:
             raise ModelError(f"The model holds a {type(item).__name__}, which cannot be saved.")
         if id(item) not in self._numbers:
+            name, defaults = (
+                _NAMES[type(item)],
+                {f.name: f.default for f in dataclasses.fields(item)},
+            )
             fields = {
-                field.name: self.encode(value)
-                for field in dataclasses.fields(item)
-                if (value := getattr(item, field.name)) is not field.default
+                stored: self.encode(value)
+                for stored, attribute in RECORDS[name].attributes.items()
+                if (value := getattr(item, attribute)) is not defaults[attribute]
             }
             self._numbers[id(item)] = len(self.rows)
-            self.rows.append([type(item).__name__, fields])
+            self.rows.append([name, fields])
         return {"row": self._numbers[id(item)]}
 
 
 class _Decoder:
     def __init__(self, rows: list[Any]) -> None:
-        self._objects: list[Any] = []
-        classes = _classes()
-        for name, fields in rows:
-            known = {f.name for f in dataclasses.fields(classes[name])} if name in classes else None
-            if known is None or not known.issuperset(fields):
+        self._rows = rows
+        self._objects: dict[int, Any] = {}
+
+    def _row(self, number: int) -> Any:
+        if number not in self._objects:
+            name, fields = self._rows[number]
+            if name not in RECORDS or not fields.keys() <= RECORDS[name].attributes.keys():
                 raise ModelError(f"The saved model has a {name} of a newer kind. {_UPGRADE}")
-            item = classes[name](**{key: self.decode(value) for key, value in fields.items()})
+            python_class, attributes = RECORDS[name]
+            item = python_class(**{attributes[key]: self.decode(x) for key, x in fields.items()})
             if isinstance(item, Op) and item.kernel not in KERNELS:
                 raise ModelError(f"The saved model needs the kernel {item.kernel!r}. {_UPGRADE}")
-            self._objects.append(item)
+            self._objects[number] = item
+        return self._objects[number]
 
     def decode(self, item: Any) -> Any:
         if isinstance(item, list):
@@ -134,7 +141,7 @@ class _Decoder:
             return item
         ((kind, parts),) = item.items()
         readers = {
-            "row": self._objects.__getitem__,
+            "row": self._row,
             "list": lambda items: list(map(self.decode, items)),
             "dict": lambda pairs: dict(map(self.decode, pairs)),
             "bytes": base64.b64decode,

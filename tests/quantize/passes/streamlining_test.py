@@ -227,37 +227,3 @@ class SizeTest(Case):
         model.layers[1].moving_mean.assign(0 * sizes)
         file = self.exported(model, rows(1, (2, 2, 64)) * np.sqrt(sizes), 18)
         self.assertEqual(max(len(t.quantization.scale) for t in file.graph.tensors), grids)
-
-
-class CheckpointTest(Case):
-    """Release 0.1 wrote the fixtures, after it had trained `built(attention)` on `rows()`."""
-
-    def prepared(self, **options):
-        return quantize.prepare(built(attention), rows(), effort="fast", **options)
-
-    def test_revision_1_resumes_an_earlier_checkpoint(self):
-        qmodel = self.prepared(revision=1)
-        qmodel.load_weights(FIXTURES / "revision_1.weights.h5")
-        wanted = np.load(FIXTURES / "revision_1.npy")
-        self.assertGreater(sqnr(wanted, qmodel(rows()[:4])), 45)
-        self.assertLess(sqnr(wanted, self.prepared(revision=1)(rows()[:4])), 25)
-
-    def test_another_plan_refuses_it_and_names_the_remedy(self):
-        qmodel = self.prepared()
-        before = qmodel.get_weights()
-        with self.assertRaisesRegex(ValueError, "revision=1"):
-            qmodel.load_weights(FIXTURES / "revision_1.weights.h5")
-        self.assertAllClose(qmodel.get_weights(), before, atol=0)
-
-    def test_only_a_plan_that_has_changed_refuses_an_earlier_checkpoint(self):
-        prefix = pathlib.Path(self.get_temp_dir(), "checkpoint")
-
-        def resume(function):
-            model, x = built(function, (2, 2, 64)), rows(1, (2, 2, 64))
-            old, new = (quantize.prepare(model, x, effort="fast", revision=n) for n in (1, 2))
-            tf.train.Checkpoint(model=old).write(prefix)
-            tf.train.Checkpoint(model=new).read(prefix).assert_consumed()
-
-        resume(L.Conv2D(4, 1))
-        with self.assertRaisesRegex(ValueError, "incompatible"):
-            resume(L.BatchNormalization())  # As many ranges, but one grid for its scales.

@@ -1,6 +1,6 @@
 """Saved quantized models, and runs that are stopped and resumed.
 
-`python -m tests.quantize.saving_test` writes the fixture for a new format version.
+`python -m tests.quantize.storage.saving_test` writes the fixture for a new format version.
 """
 
 import json
@@ -149,7 +149,7 @@ class SavingTest(tf.test.TestCase, parameterized.TestCase):
         for edit, message in (
             (lambda config: config.update(format=99), "format 99.*Upgrade"),
             (with_python, "runs Python code"),
-            (replacing('"Settings"', '"Popen"'), "Popen of a newer kind"),
+            (replacing('"Settings"', '"Popen"'), "popen of a newer kind"),
             (replacing('"CONV_2D"', '"CONV_9D"'), "CONV_9D.*Upgrade"),
             (lambda config: config.update(content=config["content"][:99]), "damaged"),
         ):
