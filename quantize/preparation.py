@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graph_transforms import shapes
+from graph_transforms.files import PathLike
 from graph_transforms.graph import Graph
-from quantize import sources
+from quantize import pipeline, resuming, sources
 from quantize.analysis import observation
 from quantize.calibration import imported_ranges
-from quantize.calibration.stages import calibration_of
 from quantize.data import Samples, collect
 from quantize.data.examples import hold_out
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.program import Program
 from quantize.litert.converter import refuse_unconvertible
+from quantize.passes.compilation import Compilation
 from quantize.passes.lowering.lower import lower, refuse_floats
-from quantize.passes.precision.weight_bits import learn_scales
 from quantize.settings import Rules, Settings, check_choice, read_rules
 from quantize.simulation.executor import input_tensors, output_tensors
 from quantize.simulation.model import QuantizedModel
@@ -26,7 +26,7 @@ from quantize.simulation.model import QuantizedModel
 
 def prepare(
     model: Any,
-    data: Any,
+    data: Any = None,
     *,
     weight_bits: int = 8,
     activation_bits: int = 8,
@@ -43,6 +43,7 @@ def prepare(
     max_samples: int = 1024,
     custom_objects: Mapping[str, Any] | None = None,
     schedule: Any = None,
+    resume: PathLike | None = None,
 ) -> QuantizedModel:
     """Returns a Keras model that simulates `model` in integers, calibrated on `data`.
 
@@ -54,16 +55,18 @@ def prepare(
         weight_bits, activation_bits, per_channel, target, read_rules(rules), allow_float
     )
     collected = None if data is None else collect(data, max_samples)
-    program = sources.load(
-        model,
-        data_specs=None if collected is None else collected.guess_specs(),
-        inputs=inputs,
-        input_shapes=input_shapes,
-        outputs=outputs,
-        feeds=feeds,
-        signature=signature,
-        custom_objects=custom_objects,
-    )
+    loading: dict[str, Any] = {
+        "inputs": inputs,
+        "input_shapes": input_shapes,
+        "outputs": outputs,
+        "feeds": feeds,
+        "signature": signature,
+        "custom_objects": custom_objects,
+    }
+    if resume is not None:
+        return resuming.resume(model, resume, settings, collected, schedule, **loading)
+    specs = None if collected is None else collected.guess_specs()
+    program = sources.load(model, data_specs=specs, **loading)
     if collected is None:
         program, lowered = lower_program(program, settings)
         refuse_floats(lowered.floats, settings)
@@ -108,10 +111,18 @@ def calibrate(
 ) -> QuantizedModel:
     """Plans a graph, and sets its ranges from the samples. The best effort also tunes weights."""
     samples = samples if program.states else observation.without_outliers(samples)
+<<<<<<< Updated upstream
     result = calibration_of(program, lowered, settings, samples, effort, from_scratch)
     plan = learn_scales(result.plan, result.tuning)
     examples = hold_out(samples, effort, is_series=bool(program.states))
+=======
+    passes = pipeline.passes_for(lowered, effort, from_scratch)
+    result = Compilation(lowered, settings, program, samples).run(passes)
+    examples = dataclasses.replace(
+        samples, inputs=tuple(x[:EXAMPLES].copy() for x in samples.inputs), labels=None
+    )
+>>>>>>> Stashed changes
     sample_shapes = [x.shape[1:] for x in samples.inputs]
     return QuantizedModel(
-        program, plan, result.bounds, sample_shapes, result.tuning.variables, examples
+        program, result.plan, result.bounds, sample_shapes, result.tuning.variables, examples
     )
