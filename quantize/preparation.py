@@ -111,17 +111,9 @@ def calibrate(
 ) -> QuantizedModel:
     """Plans a graph, and sets its ranges from the samples. The best effort also tunes weights."""
     samples = samples if program.states else observation.without_outliers(samples)
-<<<<<<< Updated upstream
-    result = calibration_of(program, lowered, settings, samples, effort, from_scratch)
-    plan = learn_scales(result.plan, result.tuning)
-    examples = hold_out(samples, effort, is_series=bool(program.states))
-=======
     passes = pipeline.passes_for(lowered, effort, from_scratch)
     result = Compilation(lowered, settings, program, samples).run(passes)
-    examples = dataclasses.replace(
-        samples, inputs=tuple(x[:EXAMPLES].copy() for x in samples.inputs), labels=None
-    )
->>>>>>> Stashed changes
+    examples = hold_out(samples, effort, is_series=bool(program.states))
     sample_shapes = [x.shape[1:] for x in samples.inputs]
     return QuantizedModel(
         program, result.plan, result.bounds, sample_shapes, result.tuning.variables, examples
