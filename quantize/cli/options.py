@@ -56,7 +56,7 @@ def define_widths(values: flags.FlagValues) -> None:
     flags.DEFINE_bool(
         "per_channel", True, "Give each channel of weights a scale; or --noper_channel.", values
     )
-    flags.DEFINE_enum("target", "litert", settings.TARGETS, "What will run the file.", values)
+    flags.DEFINE_enum("target", "litert", list(settings.TARGETS), "What will run the file.", values)
     flags.DEFINE_string("recipe", None, "A JSON file with rules for single layers.", values)
 
 
