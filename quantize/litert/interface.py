@@ -56,13 +56,23 @@ def connect(
     input_types: Sequence[str | None],
     output_types: Sequence[str | None],
 ) -> None:
-    """A state is an input under its own name, and an output with "_next" added to that."""
-    states = [state.name for state in program.states]
-    kept = [None] * len(states)
-    inputs = _distinct([*(port.name for port in program.inputs), *states])
-    outputs = _distinct([*(port.name for port in program.outputs), *(f"{s}_next" for s in states)])
+    inputs, outputs = port_names(program)
+    kept = [None] * len(program.states)
     _set_inputs(graph, inputs, [*input_types, *kept])
     _set_outputs(graph, outputs, [*output_types, *kept])
+
+
+def port_names(program: Program) -> tuple[list[str], list[str]]:
+    """A state is an input under its own name, and an output with "_next" added to that."""
+    inputs = _distinct([port.name for port in program.inputs])
+    outputs = _distinct([port.name for port in program.outputs])
+    for state in program.states:
+        name = state.name
+        while name in inputs or f"{name}_next" in outputs:
+            name += "_"
+        inputs.append(name)
+        outputs.append(f"{name}_next")
+    return inputs, outputs
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

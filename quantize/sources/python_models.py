@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from graph_transforms.affine import SHAPE_READERS
@@ -14,7 +15,7 @@ from graph_transforms.graph import Graph
 from quantize.errors import ModelError
 from quantize.ir.program import Program
 from quantize.sources import closures, keras_layers
-from quantize.sources.source import Request, Source
+from quantize.sources.source import Request, Source, leaves, packed
 from quantize.sources.tracing import Description, Tracer, leaf_names
 
 _NO_INPUTS = (
@@ -31,8 +32,11 @@ def read_keras(model: Any, request: Request) -> Source:
             "keras.models.load_model), or give the float model that it was made from."
         )
     parameters = _required(model.call)
+    preprocesses = _has_preprocessor(model, request)
 
     def call(inputs: Any, training: bool) -> tuple[Any, Sequence[Any]]:
+        if preprocesses:
+            inputs = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
         arguments = inputs if len(parameters) > 1 and isinstance(inputs, list | tuple) else [inputs]
         with keras_layers.tracing([model]):
             outputs = model(*arguments, training=training)
@@ -42,8 +46,12 @@ def read_keras(model: Any, request: Request) -> Source:
         nest = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
         nest = nest if nest is not None else declared if len(declared) > 1 else declared[0]
         specs = tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), nest)
-        names = [t._keras_history[0].name for t in tf.nest.flatten(nest)]
+        names = [t._keras_history[0].name for t in leaves(nest)]
         names = leaf_names(nest, "input") if isinstance(nest, Mapping) else names
+        if preprocesses:  # It takes the data as it comes, such as images of another size.
+            specs, declared = _undeclared_specs(request, specs), None
+            is_alone = len(names) == 1 and not tf.nest.is_nested(specs)
+            names = names if is_alone else _input_names(specs, parameters)
     else:
         specs = _undeclared_specs(request, _last_call_specs(model))
         names = _input_names(specs, parameters)
@@ -55,6 +63,19 @@ def read_keras(model: Any, request: Request) -> Source:
     return dataclasses.replace(
         source, has_batch_axis=True, own_methods=keras_layers.own_methods(model)
     )
+
+
+def _has_preprocessor(model: Any, request: Request) -> bool:
+    """Says whether a keras_hub task has a step before its graph, which its `predict` runs."""
+    preprocessor = getattr(model, "preprocessor", None)
+    if preprocessor is None or not hasattr(model, "preprocess_samples"):
+        return False
+    if any(spec is not None and spec.dtype == tf.string for spec in leaves(request.data_specs)):
+        raise ModelError(
+            "The data is text, but a .tflite file cannot hold a tokenizer. Give "
+            "`model.preprocessor(texts)` as the data, and tokenize in the same way on the device."
+        )
+    return getattr(preprocessor, "tokenizer", None) is None  # Token ids have been through it.
 
 
 def _output_names(model: Any) -> list[str]:
@@ -238,7 +259,7 @@ def _trace(
 ) -> Source:
     """Traces on the most general inputs that the model accepts."""
     names = tracer.input_names
-    flat = tf.nest.flatten(tracer.specs)
+    flat = leaves(tracer.specs)
     if not all(type(spec) is tf.TensorSpec for spec in flat):
         raise ModelError(f"The model's inputs must be dense tensors, but they are {flat}.")
     given = [None] * len(names) if request.inputs else request.shapes_for(names)
@@ -265,9 +286,7 @@ def _trace(
     unique = [attempt for i, attempt in enumerate(attempts) if attempt not in attempts[:i]]
     failures = []
     for sizes, types in unique:
-        tracer.specs = tf.nest.pack_sequence_as(
-            tracer.specs, list(map(tf.TensorSpec, sizes, types))
-        )
+        tracer.specs = packed(tracer.specs, list(map(tf.TensorSpec, sizes, types)))
         try:
             source = tracer.source(has_training_mode)
         except ModelError as error:
@@ -279,9 +298,7 @@ def _trace(
         if any_dtype and (pixels := _pixel_inputs(source)):
             as_given = tracer.specs
             floats = [tf.float32 if index in pixels else t for index, t in enumerate(types)]
-            tracer.specs = tf.nest.pack_sequence_as(
-                tracer.specs, list(map(tf.TensorSpec, sizes, floats))
-            )
+            tracer.specs = packed(tracer.specs, list(map(tf.TensorSpec, sizes, floats)))
             retraced = tracer.source(has_training_mode)
             if _arithmetic(retraced) == _arithmetic(source):
                 source = retraced

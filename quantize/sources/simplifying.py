@@ -12,7 +12,7 @@ from graph_transforms.duplicates import merge_duplicates
 from graph_transforms.graph import Graph, Node, reachable
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
-from quantize.sources import batch_norm, closures, dead_code, safety, stateless, weights
+from quantize.sources import batch_norm, closures, dead_code, safety, stateless, states, weights
 from quantize.sources.source import Draft, Source, is_entry
 
 _LOOPS = closures.LOOPS | {"LoopCond"}
@@ -117,7 +117,10 @@ def _drop_cut_off_extras(draft: Draft) -> None:
 
 
 def drop_unread_states(draft: Draft) -> None:
-    """Drops assignments that no later call would notice, such as those of counters."""
+    """Drops assignments that no later call would notice, such as those of counters.
+
+    The states that remain get their names.
+    """
     graph = draft.graph
     count = len(draft.output_names)
     writes = dict(zip(draft.written, graph.outputs[count:]))
@@ -129,3 +132,4 @@ def drop_unread_states(draft: Draft) -> None:
     draft.written = [name for name in writes if graph.nodes.get(name) in needed]
     graph.set_outputs([*graph.outputs[:count], *(writes[name] for name in draft.written)])
     graph.prune()
+    states.name_states(draft)

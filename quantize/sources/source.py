@@ -122,6 +122,19 @@ def is_entry(node: Node) -> bool:
     return node.op in PLACEHOLDERS or node.op.startswith(("IteratorGetNext", "QueueDequeue"))
 
 
+def leaves(nest: Any) -> list[Any]:
+    """Is `tf.nest.flatten`, but takes an outer dict in its own order, and not by sorted keys."""
+    return tf.nest.flatten(list(nest.values()) if isinstance(nest, Mapping) else nest)
+
+
+def packed(nest: Any, items: Sequence[Any]) -> Any:
+    """Undoes `leaves`."""
+    if not isinstance(nest, Mapping):
+        return tf.nest.pack_sequence_as(nest, items)
+    by_key = dict(zip(nest, tf.nest.pack_sequence_as(list(nest.values()), items)))
+    return tf.nest.pack_sequence_as(nest, tf.nest.flatten(by_key))
+
+
 def index_structure(nest: Any) -> Any:
     """Returns a nest of plain lists, tuples and dicts that numbers the leaves of `nest`."""
 
@@ -132,7 +145,7 @@ def index_structure(nest: Any) -> Any:
             return tuple(map(plain, item))
         return list(map(plain, item)) if isinstance(item, list) else item
 
-    return plain(tf.nest.pack_sequence_as(nest, range(len(tf.nest.flatten(nest)))))
+    return plain(packed(nest, range(len(leaves(nest)))))
 
 
 def flat_structure(count: int) -> Any:

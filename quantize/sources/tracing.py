@@ -14,7 +14,7 @@ from tensorflow.python.ops import resource_variable_ops
 from graph_transforms.graph import Graph, GraphDef, Node, reachable
 from quantize.errors import ModelError
 from quantize.ir.program import Variable
-from quantize.sources.source import End, Source, index_structure
+from quantize.sources.source import End, Source, index_structure, leaves, packed
 from quantize.sources.vocabularies import inline_lookups
 
 _STEP_OPS = frozenset({"Round", "Rint", "Floor", "Ceil", "Sign", "Greater", "GreaterEqual"})
@@ -48,8 +48,8 @@ class Tracer:
 
     def _trace(self, training: bool) -> Source:
         def run(*flat: tf.Tensor) -> Any:
-            outputs, losses = self.call(tf.nest.pack_sequence_as(self.specs, flat), training)
-            masks = (getattr(y, "_keras_mask", None) for y in tf.nest.flatten(outputs))
+            outputs, losses = self.call(packed(self.specs, flat), training)
+            masks = (getattr(y, "_keras_mask", None) for y in leaves(outputs))
             return (
                 outputs,
                 [_scalar(tf.cast(loss, tf.float32)) for loss in losses],
@@ -58,24 +58,25 @@ class Tracer:
 
         specs = [
             tf.TensorSpec(spec.shape, spec.dtype, node_name(name))
-            for spec, name in zip(tf.nest.flatten(self.specs), self.input_names)
+            for spec, name in zip(leaves(self.specs), self.input_names)
         ]
         traced = _concrete_function(run, specs)
         outputs, losses, masks = traced.structured_outputs
-        flat = tf.nest.flatten(outputs)
+        flat = leaves(outputs)
         if not flat or not all(isinstance(output, tf.Tensor) for output in flat):
             raise ModelError(f"The model must return dense tensors, but it returns {outputs!r}.")
         graph = Graph(traced.graph.as_graph_def(), [t.name for t in traced.outputs])
         inputs = [graph.node(tensor.op.name) for tensor in traced.inputs[: len(specs)]]
         variables = self._name_variables(graph, traced)
         names, extras = self.output_names, graph.outputs[len(flat) :]
+        results = leaves(tf.nest.pack_sequence_as(outputs, graph.outputs[: len(flat)]))
         if len(names) != len(flat) or _has_keys(outputs):
             names = leaf_names(outputs, "output")
         return Source(
             graph.to_graph_def(),
             variables,
             [End(name, node.name) for name, node in zip(self.input_names, inputs)],
-            [End(name, value.name) for name, value in zip(names, graph.outputs)],
+            [End(name, value.name) for name, value in zip(names, results)],
             index_structure(self.specs),
             index_structure(outputs),
             [value.name for value in extras[: len(losses)]],
@@ -214,7 +215,9 @@ def _has_keys(nest: Any) -> bool:
 
 
 def _paths(nest: Any) -> list[tuple[Any, ...]]:
-    return list(tf.__internal__.nest.yield_flat_paths(nest))
+    paths = list(tf.__internal__.nest.yield_flat_paths(nest))
+    keys = list(nest) if isinstance(nest, Mapping) else None
+    return sorted(paths, key=lambda path: keys.index(path[0])) if keys else paths
 
 
 def leaf_names(nest: Any, stem: str) -> list[str]:
