@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.saved_model import save_context
 
-from quantize.sources.tracing import Description
+from quantize.sources.tracing import Description, node_name
 
 # What a call leaves on a layer.
 _PER_CALL = ("_losses", "_loss_ids", "_losses_override", "_updates", "_saved_model_inputs_spec")
@@ -149,6 +149,8 @@ def _exact_scopes(names: set[str], outermost: str | None) -> Iterator[None]:
         outer = graph.get_name_scope()
         if not outer and name in (outermost, f"{outermost}/"):
             return numbered("")
+        if name and name.startswith("_") and not outer:  # Only an inner scope may start so.
+            return numbered(f"{node_name(name.rstrip('/'))}/")
         path = f"{outer}/{name}" if outer else name
         # An op may open a scope that is named as a layer is, such as "add"; those need numbers.
         if name in names and path not in graph._nodes_by_name:
