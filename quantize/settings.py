@@ -15,8 +15,14 @@ from quantize.errors import QuantizeError
 from quantize.targets import TARGETS
 
 WEIGHT_BITS = range(2, 9)  # Stored packed up to 4 bits where the target reads that, else in bytes.
+FLOAT16_WEIGHTS = 16
 ACTIVATION_BITS = (8, 16)
+# Activations that stay float: scaled to 8 bits by each layer as it runs, or never rounded.
+FLOAT_ACTIVATIONS = ("dynamic", "float")
+BLOCK_SIZES = (32, 64, 128, 256)  # XNNPACK takes multiples of 32.
 RECIPE_VERSION = 1
+_WEIGHT_CHOICES = (*WEIGHT_BITS, FLOAT16_WEIGHTS)
+_ACTIVATION_CHOICES = (*ACTIVATION_BITS, *FLOAT_ACTIVATIONS)
 
 
 def check_choice(what: str, value: Any, choices: Iterable[Any]) -> None:
@@ -37,9 +43,10 @@ class Rule:
 
     pattern: str
     weight_bits: int | None = None
-    activation_bits: int | None = None
+    activation_bits: Any = None
     per_channel: bool | None = None
     keep_float: bool = False
+    block_size: int | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -48,8 +55,9 @@ class Rule:
             message = f"The rule {self.pattern!r} is not a regular expression: {error}."
             raise QuantizeError(message) from None
         where = f"In the rule {self.pattern!r},"
-        check_choice(f"{where} weight_bits", self.weight_bits, [None, *WEIGHT_BITS])
-        check_choice(f"{where} activation_bits", self.activation_bits, [None, *ACTIVATION_BITS])
+        check_choice(f"{where} weight_bits", self.weight_bits, [None, *_WEIGHT_CHOICES])
+        check_choice(f"{where} activation_bits", self.activation_bits, [None, *_ACTIVATION_CHOICES])
+        check_choice(f"{where} block_size", self.block_size, [None, *BLOCK_SIZES])
         check_choice(f"{where} per_channel", self.per_channel, [None, True, False])
         check_choice(f"{where} keep_float", self.keep_float, [True, False])
 
@@ -63,12 +71,13 @@ class Rule:
 
 Rules = Iterable[Rule | Mapping[str, Any] | tuple[str, Any]] | str | os.PathLike[str] | None
 _NO_RULE = Rule("")
+_BLOCKS_NEED_4_BITS = "LiteRT has blocks only for 4-bit weights, so block_size needs weight_bits=4."
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     weight_bits: int = 8
-    activation_bits: int = 8
+    activation_bits: Any = 8  # One of ACTIVATION_BITS or FLOAT_ACTIVATIONS.
     per_channel: bool = True
     target: str = "litert"
     rules: tuple[Rule, ...] = ()
@@ -76,13 +85,58 @@ class Settings:
     # Whether the source's own ops go on computing, as in a `tf.Session` graph. Lowering then uses
     # no pattern whose tensors have no place in that graph.
     in_place: bool = False
+    block_size: int | None = None
 
     def __post_init__(self) -> None:
-        check_choice("weight_bits", self.weight_bits, WEIGHT_BITS)
-        check_choice("activation_bits", self.activation_bits, ACTIVATION_BITS)
+        check_choice("weight_bits", self.weight_bits, _WEIGHT_CHOICES)
+        check_choice("activation_bits", self.activation_bits, _ACTIVATION_CHOICES)
+        check_choice("block_size", self.block_size, [None, *BLOCK_SIZES])
         check_choice("per_channel", self.per_channel, [True, False])
         check_choice("target", self.target, TARGETS)
         check_choice("allow_float", self.allow_float, [True, False])
+        if self.has_float_activations and self.target != "litert":
+            raise QuantizeError(
+                f"activation_bits={self.activation_bits!r} needs the target 'litert'. "
+                f"{self.target!r} has no kernels for it, so give 8 or 16."
+            )
+        for rule in (_NO_RULE, *self.rules):
+            self._check_combination(rule)
+        widths = (rule.weight_bits or self.weight_bits for rule in (_NO_RULE, *self.rules))
+        if self.block_size and min(widths) > 4:
+            raise QuantizeError(_BLOCKS_NEED_4_BITS)
+
+    def _check_combination(self, rule: Rule) -> None:
+        where = "" if rule is _NO_RULE else f"In the rule {rule.pattern!r}: "
+        bits, mode = rule.weight_bits or self.weight_bits, rule.activation_bits
+        if mode and (mode in FLOAT_ACTIVATIONS) != self.has_float_activations:
+            kinds = FLOAT_ACTIVATIONS if self.has_float_activations else ACTIVATION_BITS
+            raise QuantizeError(
+                f"{where}activation_bits is {mode!r}, but with {self.activation_bits!r} for the "
+                f"model it must be {kinds[0]!r} or {kinds[1]!r}."
+            )
+        if bits == FLOAT16_WEIGHTS and not self.has_float_activations:
+            raise QuantizeError(
+                f'{where}weight_bits is 16, which means float16 and needs activation_bits="float". '
+                "Integer weights have 2 to 8 bits."
+            )
+        if (rule.block_size or self.block_size) and not self.has_float_activations:
+            raise QuantizeError(
+                f"{where}LiteRT has no full-integer kernel for block_size. Give "
+                'activation_bits="dynamic" with it.'
+            )
+        if rule.block_size and bits > 4:
+            raise QuantizeError(where + _BLOCKS_NEED_4_BITS)
+
+    @property
+    def has_float_activations(self) -> bool:
+        return self.activation_bits in FLOAT_ACTIVATIONS
+
+    @property
+    def scheme(self) -> str:
+        """Names the kind of file, if it is not a full-integer one."""
+        if self.weight_bits == FLOAT16_WEIGHTS:
+            return "float16 weights"
+        return {"dynamic": "dynamic range", "float": "weight-only"}.get(self.activation_bits, "")
 
     def rule_for(self, *names: str) -> Rule:
         """Returns the first rule that matches any of a layer's node names, or an empty one."""

@@ -138,8 +138,10 @@ def learning_scale(bits: int) -> quantizers.Rounding:
             gradient = tf.convert_to_tensor(gradient)
             position = weights / scale
             inside = _between(gradient, position, lowest - 0.5, 6 / (highest - lowest + 1))
-            axes = list(range(weights.shape.rank - scale.shape.rank))
-            return [inside, tf.reduce_sum(gradient * codes - inside * position, axes)]
+            # Blocks keep their axes, and lie along the second.
+            axes = list(range(weights.shape.rank - scale.shape.rank)) or [1]
+            to_scale = tf.reduce_sum(gradient * codes - inside * position, axes)
+            return [inside, tf.reshape(to_scale, scale.shape)]
 
         with _replacing(**{**_PASSING, "Mul": gradients}):
             return rounded(weights)
@@ -160,6 +162,7 @@ def damped(weights: Sequence[tf.Tensor], rounded: Sequence[Quantized]) -> list[Q
     def gradients(op: tf.Operation, *given: tf.Tensor) -> list[tf.Tensor | None]:
         values, floats, scales = (op.inputs[i : i + count] for i in range(0, 3 * count, count))
         to_values = list(map(tf.convert_to_tensor, given[:count]))
+        scales = list(map(_for_each_weight, scales, values))
         effects = [tf.square(gradient * scale) for gradient, scale in zip(to_values, scales)]
         total = tf.sqrt(tf.add_n(list(map(tf.reduce_sum, effects))))
         strength = tf.math.divide_no_nan(DAMPING, total)
@@ -173,6 +176,11 @@ def damped(weights: Sequence[tf.Tensor], rounded: Sequence[Quantized]) -> list[Q
     with _replacing(IdentityN=gradients):
         parts = tf.identity_n([*(q.values for q in rounded), *weights, *(q.scale for q in rounded)])
     return [q._replace(values=values) for q, values in zip(rounded, parts)]
+
+
+def _for_each_weight(scale: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    is_blockwise = scale.shape.rank == 3
+    return tf.repeat(scale[:, 0], weights.shape[0] // scale.shape[0], 0) if is_blockwise else scale
 
 
 def pointwise_convolutions() -> contextlib.AbstractContextManager[None]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from quantize.ir.ops import QuantSpec
 from quantize.ir.plan import Range
 
 MIN_SPAN = 1e-9  # Keeps every scale, and every product of two, a normal float32.
@@ -158,17 +159,55 @@ def quantize_weights(
     rounding: Rounding = with_identity_gradient,
 ) -> Quantized:
     """Rounds weights, whose last axis counts output channels, to a symmetric grid."""
-    largest, (lowest, top) = _largest(weights, per_channel), weight_codes(bits)
+    largest, top = _largest(weights, per_channel), weight_codes(bits)[1]
     least_scale = least_scale if per_channel else tf.reduce_max(least_scale)
     scale = tf.maximum((largest if reach is None else largest * reach) / top, least_scale)
 
     def rounded(weights: tf.Tensor) -> tf.Tensor:
-        codes = weights / scale
         return (
-            tf.round(codes if reach is None else tf.maximum(tf.minimum(codes, top), lowest)) * scale
+            tf.round(weights / scale) * scale if reach is None else _on_grid(weights, scale, bits)
         )
 
     return Quantized(rounding(weights, rounded), scale)
+
+
+def _on_grid(weights: tf.Tensor, scale: tf.Tensor, bits: int) -> tf.Tensor:
+    lowest, top = weight_codes(bits)
+    return tf.round(tf.maximum(tf.minimum(weights / scale, top), lowest)) * scale
+
+
+def quantize_blocks(
+    weights: tf.Tensor, spec: QuantSpec, clip_ratio: tf.Tensor | None, rounding: Rounding
+) -> Quantized:
+    """Rounds [inputs, outputs] weights with [blocks, 1, outputs] scales."""
+    blocks = tf.reshape(weights, [-1, spec.block_size, weights.shape[-1]])
+    fixed, top = tf.stop_gradient(blocks), weight_codes(spec.bits)[1]
+    largest = tf.maximum(tf.reduce_max(fixed, 1, True), -tf.reduce_min(fixed, 1, True))
+    scale = (largest if clip_ratio is None else largest * clip_ratio) / top
+    scale = tf.stop_gradient(block_scale(scale)) + (scale - tf.stop_gradient(scale))
+    rounded = rounding(blocks, lambda blocks: _on_grid(blocks, scale, spec.bits))
+    return Quantized(tf.reshape(rounded, weights.shape), scale)
+
+
+def block_scale(scale: Any) -> tf.Tensor:
+    """Rounds scales to what both the file's float16 and XNNPACK's bfloat16 hold."""
+    scale = tf.cast(tf.clip_by_value(scale, 2.0**-24, 2.0**15), tf.bfloat16)
+    return tf.cast(tf.cast(tf.cast(scale, tf.float32), tf.float16), tf.float32)
+
+
+def to_float16(weights: tf.Tensor) -> tf.Tensor:
+    limited = tf.clip_by_value(weights, tf.float16.min, tf.float16.max)
+    return tf.cast(tf.cast(limited, tf.float16), tf.float32)
+
+
+def quantize_dynamically(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    """Rounds to 8 bits between the extremes over `axes`, as a dynamic-range kernel does."""
+    fixed = tf.stop_gradient(x)
+    low = tf.minimum(tf.reduce_min(fixed, axes, True), 0.0)
+    scale = tf.maximum(tf.maximum(tf.reduce_max(fixed, axes, True), 0.0) - low, 1e-30) / 255
+    top = 255 + tf.round(low / scale)
+    rounded = tf.minimum(tf.round(fixed * (1 / scale)), top) * scale
+    return rounded if tf.executing_eagerly() else rounded + (x - fixed)
 
 
 def quantize_bias(

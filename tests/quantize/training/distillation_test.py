@@ -7,7 +7,7 @@ from absl.testing import parameterized
 
 import quantize
 from tests.oracles import File, normal, sqnr
-from tests.quantize.learning_test import digits_model
+from tests.quantize.training.learning_test import digits_model
 
 L = keras.layers
 NARROW = {"rules": [quantize.Rule("", weight_bits=3)], "effort": "fast"}
