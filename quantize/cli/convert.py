@@ -54,6 +54,9 @@ def define(values: flags.FlagValues) -> None:
         values,
     )
     flags.DEFINE_string("c_array", None, "A .h or .c file to write the model to as well.", values)
+    flags.DEFINE_bool(
+        "allow_inaccurate", False, "Write a file that is far from the float model.", values
+    )
 
 
 def _export_keywords(values: flags.FlagValues) -> dict[str, Any]:
@@ -99,7 +102,8 @@ def run(values: flags.FlagValues) -> None:
             is_file = os.path.isfile(os.path.expanduser(values.data))
             samples = values.data if is_file and not values["max_samples"].present else data
             print(distill(qmodel, samples, steps=values.finetune_steps))
-        report = export(qmodel, values.output, c_array=values.c_array, **exporting)
+        writing = options.given(values, "c_array", "allow_inaccurate")
+        report = export(qmodel, values.output, **writing, **exporting)
         print(report)
         if values.save_recipe:
             settings.save_recipe(qmodel.plan.settings.rules, values.save_recipe)

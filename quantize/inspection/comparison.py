@@ -8,22 +8,18 @@ import json
 import os
 from typing import Any
 
-import numpy as np
-
 from graph_transforms import collector
 from graph_transforms.files import write_atomically
-from quantize import progress, sources, storage
-from quantize.analysis.scores import OutputScore, Scorer, labels_for
+from quantize import sources, storage
+from quantize.analysis.scores import Accuracy, OutputScore
 from quantize.data import Collected, collect
 from quantize.errors import DataError, ModelError
 from quantize.inspection import sensitivity
+from quantize.inspection.outputs import score_outputs
 from quantize.inspection.paired_runs import PairedRun
 from quantize.inspection.remedies import OVERALL_ADVICE, LayerScore
 from quantize.inspection.tables import table
 from quantize.inspection.tflite import File
-from quantize.ir.graph import LoweredGraph
-from quantize.ir.ops import Tensor
-from quantize.kernels import KERNELS
 from quantize.preparation import lower_program
 from quantize.settings import Rule, Settings
 from quantize.simulation.model import QuantizedModel
@@ -48,12 +44,11 @@ class Comparison:
 
     @property
     def sqnr(self) -> float:
-        return min(output.sqnr for output in self.outputs)
+        return Accuracy(self.samples, self.outputs).sqnr
 
     @property
     def changed(self) -> float | None:
-        known = [y for y in self.outputs if y.is_classifier] or self.outputs
-        return max((y.changed for y in known if y.changed is not None), default=None)
+        return Accuracy(self.samples, self.outputs).changed
 
     @property
     def _least_accurate(self) -> OutputScore:
@@ -129,18 +124,7 @@ class Comparison:
 
     def figures(self) -> list[str]:
         """Returns a line for each output."""
-        lines = []
-        for y in self.outputs:
-            parts = [f"SQNR {y.sqnr:.1f} dB"]
-            if y.changed is not None:
-                what = "predictions" if y.is_classifier else "largest outputs"
-                parts.insert(0, f"{y.changed:.2%} of {what} changed")
-            if y.accuracy is not None:
-                parts.insert(0, f"top-1 {y.accuracy:.2%} (float {y.float_accuracy:.2%})")
-            if y.error is not None:
-                parts.insert(0, f"RMS error {y.error:.4g} (float {y.float_error:.4g})")
-            lines.append(f"{y.name}: {', '.join(parts)}")
-        return lines
+        return list(map(str, self.outputs))
 
     def __str__(self) -> str:
         kind = f"{self.float_ops} ops in float" if self.float_ops else "fully integer"
@@ -198,47 +182,9 @@ def paired_run(model: Any, file: File, collected: Collected, **loading: Any) -> 
     return PairedRun(*lower_program(program, Settings(allow_float=True), shapes), file, samples)
 
 
-def _sigmoids(lowered: LoweredGraph) -> list[bool]:
-    """Says which outputs come from a sigmoid."""
-    found: set[Tensor] = set()
-    for op in lowered.ops:
-        is_passed = KERNELS[op.kernel].keeps_range and not found.isdisjoint(op.tensors)
-        if op.kernel == "LOGISTIC" or is_passed:
-            found.update(op.outputs)
-    return [y in found for y in lowered.outputs]
-
-
-def _score_outputs(pair: PairedRun) -> tuple[list[OutputScore], float]:
-    """Returns each output's figures, and the seconds of one run."""
-    executor, execution = pair.executor(), pair.execution()
-    names = [port.name for port in pair.program.outputs]
-    scorers: list[Scorer] = []
-    with progress.bar("Comparing", len(pair.samples)) as advance:
-        for batch in pair.batches(np.arange(len(pair.samples))):
-            size, count = batch.calls * pair.call_size, len(batch.rows)
-            results = map(np.asarray, executor.run(batch.inputs))
-            codes = pair.run_file(execution, batch, pair.outputs)
-            pairs = []
-            for y, stored, wanted, parts in zip(pair.lowered.outputs, pair.outputs, results, codes):
-                both = wanted, stored.decode(pair.joined(y.name, parts, wanted.shape))
-                has_rows = pair.program.batch_size != 0 and wanted.shape[:1] == (size,)
-                last = wanted.shape[-1:] if wanted.size > size else ()
-                pairs.append(
-                    [(v if has_rows else v.reshape(size, -1, *last))[:count] for v in both]
-                )
-            if not scorers:
-                labels = labels_for(pair.samples.labels, names, [y.shape[1:] for y, _ in pairs])
-                firsts = (y for y, _ in pairs)
-                scorers = list(map(Scorer, names, firsts, labels, _sigmoids(pair.lowered)))
-            for scorer, (wanted, actual) in zip(scorers, pairs):
-                scorer.add(wanted, actual, batch.rows)
-            advance(count)
-    return [scorer.score() for scorer in scorers], float(np.median(execution.seconds))
-
-
 def measure(pair: PairedRun) -> Comparison:
     """Returns all figures but the layers'."""
-    outputs, seconds = _score_outputs(pair)
+    outputs, seconds = score_outputs(pair)
     return Comparison(
         path=pair.file.path,
         samples=len(pair.samples),
@@ -247,7 +193,7 @@ def measure(pair: PairedRun) -> Comparison:
         peak_bytes=pair.file.peak_bytes(),
         latency_ms=seconds * 1000,
         float_ops=len(pair.file.float_operators()),
-        outputs=tuple(outputs),
+        outputs=outputs,
     )
 
 

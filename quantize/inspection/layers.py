@@ -165,6 +165,11 @@ def find_sites(pair: PairedRun) -> list[Site]:
             y = producers[y].tensors[0]
         stored[y] = file.before_dequantize(tensor)
     sites = [Site(*fields, None) for fields in zip(pair.input_names, lowered.inputs, pair.inputs)]
+    for op in lowered.ops:  # The rows of a selection do not pair up.
+        if pair.selected.intersection(op.nodes):
+            stored = {y: tensor for y, tensor in stored.items() if y not in op.outputs}
+    for i in pair.selections:
+        stored.pop(lowered.outputs[i], None)
     main = _main_steps(lowered.ops, stored)
     sites += [Site(op.layer, y, stored[y], op) for y, op in main.items() if y in stored]
     by_tensor: dict[FileTensor, Site] = {}

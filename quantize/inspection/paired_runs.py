@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from quantize.analysis.selections import selected_nodes
 from quantize.data import Samples
 from quantize.errors import DataError, ModelError
 from quantize.inspection.tflite import Execution, File, squeezed
@@ -15,6 +17,7 @@ from quantize.ir.graph import LoweredGraph
 from quantize.ir.program import Program
 from quantize.litert.operators import FileTensor
 from quantize.simulation.executor import BATCH_VALUES, MAX_BATCH, Executor
+from quantize.simulation.float_model import FloatModel
 
 Shape = tuple[int, ...]
 
@@ -33,11 +36,11 @@ class PairedRun:
         lowered: LoweredGraph,
         file: File,
         samples: Samples,
-        executor: Executor | None = None,
+        executor: Executor | FloatModel | None = None,
     ) -> None:
-        """`executor` is what the file is compared with, if that is not the float model."""
+        """`executor` is what the file is compared with, if not `lowered` run in float."""
         variables = {variable.tensor: variable.value for variable in program.variables}
-        self._runner = executor or Executor(program, lowered, variables)
+        self._runner: Any = executor or Executor(program, lowered, variables)
         self.program, self.lowered, self.file, self.samples = program, lowered, file, samples
         self.input_names = [x.name for x in program.inputs] + [s.name for s in program.states]
         self.inputs = self._pair_inputs()
@@ -45,16 +48,38 @@ class PairedRun:
         is_free = program.batch_size is None and first.shape[:1] and file.open_shapes[first][0]
         # How many samples one run of the file takes.
         self.call_size = first.shape[0] if is_free else program.batch_size or 1
+        self.selected = selected_nodes(program.graph_def)
+        # The positions of the outputs whose rows come in no fixed order or number.
+        self.selections = [
+            i for i, y in enumerate(program.outputs) if y.tensor.partition(":")[0] in self.selected
+        ]
         batch = next(self.batches(np.arange(len(samples)), 1))
         given = [*batch.inputs, *(state.initial for state in program.states)]
         self._input_shapes = {x: self._shape(x, v.shape) for x, v in zip(self.inputs, given)}
         # The shape of each of the graph's tensors in one such run.
         self.shapes: dict[str, Shape] = {}
         probe = self.executor()
-        outputs = probe.run(batch.inputs, lambda t, v: self.shapes.update({t.name: (*v.shape,)}))
-        self.outputs = self._pair_outputs(given, list(map(np.asarray, [*outputs, *probe.state])))
+        if isinstance(probe, FloatModel):
+            outputs = probe.run(batch.inputs)
+        else:
+            outputs = probe.run(
+                batch.inputs, lambda t, v: self.shapes.update({t.name: (*v.shape,)})
+            )
+        results = list(map(np.asarray, [*outputs, *probe.state]))
+        self.shapes.update((y.name, x.shape) for y, x in zip(lowered.outputs, results))
+        self.outputs = self._pair_outputs(given, results)
+        self.selections += [
+            i
+            for i, y in enumerate(self.outputs[: len(outputs)])
+            if i not in self.selections and self._has_size_of_its_own(y)
+        ]
 
-    def executor(self) -> Executor:
+    def _has_size_of_its_own(self, output: FileTensor) -> bool:
+        """Says whether a size is open for another reason than that the inputs' are."""
+        shapes = self.file.open_shapes
+        return None in shapes[output] and not any(None in shapes[x] for x in self.inputs)
+
+    def executor(self) -> Any:
         """Returns the one executor, back at its first state: it keeps what it derived."""
         self._runner.state = [state.initial for state in self.program.states]
         return self._runner
@@ -102,6 +127,8 @@ class PairedRun:
         program, execution = self.program, self.execution()
         names = [*(y.name for y in program.outputs), *(f"{s.name}_next" for s in program.states)]
         named = self._by_name(names, self.file.outputs, "outputs")
+        if named and (self.selections or any(map(self._has_size_of_its_own, named))):
+            return named
         self._call(execution, given)
         left = {y: y.decode(execution.codes(y)) for y in self.file.outputs}
         paired = []
@@ -111,6 +138,9 @@ class PairedRun:
                 for y, x in left.items()
                 if x.size == value.size and (not named or y is named[i])
             }
+            if not gaps and i in self.selections:
+                alike = (y for y, x in left.items() if x.shape[1:] == value.shape[1:])
+                gaps = {y: (left[y].dtype.kind == "f") != (value.dtype.kind == "f") for y in alike}
             if not gaps:
                 raise ModelError(
                     f"The model's output {names[i]!r} has the shape {value.shape}, but those of "
@@ -124,7 +154,14 @@ class PairedRun:
     def batches(self, rows: np.ndarray, most_calls: int = MAX_BATCH) -> Iterator[Batch]:
         program, inputs = self.program, self.samples.inputs
         calls = BATCH_VALUES // (self.call_size * sum(x[0].size for x in inputs))
-        is_single = program.batch_size is not None or program.states
+        # TensorFlow is quick enough to take just the file's calls, which no batch can then mislead.
+        is_single = (
+            isinstance(self._runner, FloatModel)
+            or program.batch_size is not None
+            or program.states
+            or self.selections
+            or any(None not in y.shape for y in program.outputs)
+        )
         needed = math.ceil(len(rows) / self.call_size)
         count = math.ceil(needed / (1 if is_single else max(1, min(calls, most_calls))))
         size = self.call_size * math.ceil(needed / count)  # Each new size is derived anew.

@@ -19,7 +19,8 @@ import numpy as np
 import tensorflow as tf
 
 from quantize import progress
-from quantize.analysis.scores import decibels, energy
+from quantize.analysis.error import decibels
+from quantize.analysis.scores import capped, energy
 from quantize.inspection import tflite
 from quantize.inspection.layers import Neighbours, Site, find_sites
 from quantize.inspection.paired_runs import Batch, PairedRun
@@ -253,7 +254,7 @@ def _scores(tallies: Sequence[_Tally], pair: PairedRun) -> list[LayerScore]:
             weight_bits=tflite.weight_bits(weights) if weights else None,
             activation_bits=tflite.bits_of(site.stored),
             share=max(tally.cost, 0) / whole,
-            sqnr=decibels(tally.signal, tally.noise),
+            sqnr=capped(decibels(tally.noise / (tally.signal or 1e-30))),
             cause=tally.cause,
             sources=tuple(numbers[source] for source in site.sources),
             spread=tally.spread(),

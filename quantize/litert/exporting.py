@@ -5,10 +5,13 @@ from __future__ import annotations
 import dataclasses
 import os
 import pathlib
+import warnings
 from typing import Any
 
 from graph_transforms.files import PathLike, user_path, write_atomically
 from quantize.errors import ExportError
+from quantize.inspection import diagnosis
+from quantize.inspection.file_accuracy import is_users_choice, measure_file
 from quantize.litert import c_array as c_source
 from quantize.litert.building import build
 from quantize.litert.report import ExportReport
@@ -26,8 +29,9 @@ def export(
     batch_size: int | None = 1,
     input_shapes: Any = None,
     c_array: PathLike | None = None,
+    allow_inaccurate: bool = False,
 ) -> ExportReport:
-    """Writes the model as a `.tflite` file, once LiteRT has run it and agreed with the simulation.
+    """Writes the model as a `.tflite` file, once LiteRT has run it and it has been measured.
 
     A `path` that ends in .c, .cc, .cpp, .h or .hpp gets the file as a C array, as `c_array` does.
     docs/reference.md describes the arguments.
@@ -35,19 +39,27 @@ def export(
     files = [_writable(given) for given in (path, c_array) if given is not None]
     if len({file.resolve() for file in files}) < len(files):
         raise ExportError(f"c_array is {files[0]}, the model's own path. Give it another.")
-    content, report, _ = build(
-        qmodel,
-        input_type=input_type,
-        output_type=output_type,
-        batch_size=batch_size,
-        input_shapes=input_shapes,
-    )
+    options = {
+        "input_type": input_type,
+        "output_type": output_type,
+        "batch_size": batch_size,
+        "input_shapes": input_shapes,
+    }
+    content, report, _ = build(qmodel, **options)
+    accuracy = measure_file(qmodel, content)
+    if accuracy and accuracy.is_far() and not allow_inaccurate and not is_users_choice(qmodel):
+        raise ExportError(diagnosis.refusal(qmodel, content, accuracy, options))
+    report = dataclasses.replace(report, path=os.fspath(path), accuracy=accuracy)
+    if accuracy and (complaint := accuracy.complaint()):
+        warning = f"{complaint} `quantize.compare` shows which layers the error comes from."
+        warnings.warn(warning, stacklevel=2)
+        report = dataclasses.replace(report, notes=(f"warning: {warning}", *report.notes))
     for file in reversed(files):
         if file is files[0] and file.suffix.lower() not in c_source.SUFFIXES:
             write_atomically(file, content)
         else:
             write_atomically(file, c_source.source(content, file, report.inputs, report.outputs))
-    return dataclasses.replace(report, path=os.fspath(path))
+    return report
 
 
 def _writable(path: PathLike) -> pathlib.Path:

@@ -12,6 +12,11 @@ from quantize.ir.graph import FloatNode
 from quantize.litert.interface import FilePort
 from quantize.passes.lowering.lower import float_lines
 
+_NOT_MEASURED = (
+    "not measured against the float model, as this model holds no samples; `quantize.compare` "
+    "takes some"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class ExportReport:
@@ -42,7 +47,7 @@ class ExportReport:
         ops = ", ".join(f"{count} {name}" for name, count in self.ops.items())
         kind = f"{len(self.floats)} ops in float" if self.floats else "fully integer"
         lines = [
-            *(self.accuracy.lines() if self.accuracy else ()),
+            *(self.accuracy.lines() if self.accuracy else [_NOT_MEASURED]),
             *self.notes,
             *(f"input {_described(port)}" for port in self.inputs),
             *(f"output {_described(port)}" for port in self.outputs),

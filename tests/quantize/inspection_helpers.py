@@ -57,7 +57,8 @@ def convert(model, data=None, export=None, **options):
     """Returns the simulation and the path of its file."""
     options = {"effort": "fast", **options}
     qmodel = quantize.prepare(model, blobs() if data is None else data, **options)
-    return qmodel, quantize.export(qmodel, scratch("model.tflite"), **(export or {})).path
+    export = {"allow_inaccurate": True, **(export or {})}
+    return qmodel, quantize.export(qmodel, scratch("model.tflite"), **export).path
 
 
 @functools.cache

@@ -122,7 +122,7 @@ class FiguresTest(tf.test.TestCase, parameterized.TestCase):
                 np.mean(wanted.argmax(1) == y),
                 np.mean(actual.argmax(1) == y),
                 np.mean(wanted.argmax(1) != actual.argmax(1)),
-                oracles.sqnr(wanted, actual),
+                -10 * np.log10(np.mean((wanted - actual) ** 2 / wanted.var(0, ddof=1))),
             ],
             atol=1e-3,
         )
@@ -260,7 +260,9 @@ class RankingTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.parameters(("first", "second"), ("third", "logits"))
     def test_range_too_wide(self, layer, reader):
         model = with_outlier(classifier(), layer, reader)
-        self.check_mends(model, convert(model, revision=1)[1], layer, "rounding")
+        self.check_mends(
+            model, convert(model, rules={"": {"activation_bits": 8}})[1], layer, "rounding"
+        )
 
     def test_range_too_narrow(self):
         model = classifier()
@@ -268,7 +270,7 @@ class RankingTest(tf.test.TestCase, parameterized.TestCase):
         bounds = qmodel.calibrated_bounds.numpy()
         bounds[qmodel.plan.range_numbers["second/Relu:0"]] /= 12
         qmodel.calibrated_bounds.assign(bounds)
-        harmed = quantize.export(qmodel, scratch("harmed.tflite")).path
+        harmed = quantize.export(qmodel, scratch("harmed.tflite"), allow_inaccurate=True).path
         self.check_mends(model, harmed, "second", "clipping")
 
     def test_ranks_by_cost_at_the_output_and_not_by_noise(self):

@@ -1,0 +1,73 @@
+"""Measures a file against the float model, on the samples that its quantized model kept."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from quantize.analysis.scores import Accuracy
+from quantize.calibration import imported_ranges
+from quantize.data import Samples
+from quantize.errors import DataError, ModelError
+from quantize.inspection.outputs import score_outputs
+from quantize.inspection.paired_runs import PairedRun
+from quantize.inspection.tflite import File
+from quantize.litert.building import build
+from quantize.preparation import lower_program
+from quantize.settings import Settings
+from quantize.simulation.float_model import FloatModel
+from quantize.simulation.model import QuantizedModel
+
+# A first look takes as many samples as move so many values through the file: about a second's work.
+_FIRST_LOOK_VALUES, _FIRST_LOOK_SAMPLES = 2**28, 24
+_CLEAR_MARGIN = 2  # Times under the limits of error, at which more samples cannot turn the verdict.
+
+
+def measure_file(qmodel: QuantizedModel, content: bytes) -> Accuracy | None:
+    """Returns None if there are no samples, as in a model that was loaded."""
+    if (examples := qmodel.examples) is None:
+        return None
+    pair = paired(qmodel, content, examples)
+    values = sum(math.prod(tensor.shape) for tensor in pair.file.tensors) // pair.call_size
+    total = len(examples)
+    count = min(max(_FIRST_LOOK_VALUES // max(values, 1), _FIRST_LOOK_SAMPLES), total)
+    for size in dict.fromkeys([count, total]):
+        pair.samples = examples.take(np.arange(size))
+        accuracy = Accuracy(size, score_outputs(pair)[0], min(examples.fitted, size))
+        if not accuracy.is_far(_CLEAR_MARGIN):
+            break
+    return accuracy
+
+
+def paired(qmodel: QuantizedModel, content: bytes, samples: Samples) -> PairedRun:
+    """A file that does not take the samples' shapes gives way to the same model at those."""
+    program = qmodel.program
+    # The source of a model that trains from scratch has only its initial weights.
+    reference = FloatModel(program, qmodel.parameter_values() if qmodel.schedule else None)
+
+    def pair(file: File) -> PairedRun:
+        try:
+            return PairedRun(program, qmodel.plan, file, samples, reference)
+        except tf.errors.OpError:  # On many CPUs, TensorFlow lacks channels-first kernels.
+            return PairedRun(*lower_program(program, Settings(allow_float=True)), file, samples)
+
+    try:
+        return pair(File(content))
+    except (DataError, ModelError):
+        return pair(File(build(qmodel).content))
+
+
+def is_users_choice(qmodel: QuantizedModel) -> bool:
+    """Says whether the user chose bit widths or trained, and so answers for the accuracy."""
+    settings = qmodel.plan.settings
+    sources = zip(qmodel.program.variables, qmodel.parameters)
+    return bool(
+        (settings.weight_bits, settings.activation_bits) != (8, 8)
+        or any(rule.weight_bits or rule.activation_bits for rule in settings.rules)
+        or qmodel.schedule
+        or imported_ranges.is_trained(qmodel.plan)
+        or np.any(qmodel.range_stretch)
+        or not all(np.array_equal(source.value, now) for source, now in sources)
+    )
