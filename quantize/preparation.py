@@ -14,6 +14,7 @@ from quantize.analysis import observation
 from quantize.calibration import imported_ranges
 from quantize.data import Samples, collect
 from quantize.data.examples import hold_out
+from quantize.errors import QuantizeError
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.program import Program
 from quantize.litert.converter import refuse_unconvertible
@@ -38,7 +39,7 @@ def prepare(
     input_shapes: Any = None,
     outputs: Sequence[str] | None = None,
     feeds: Mapping[str, Any] | None = None,
-    signature: str | None = None,
+    signature: str | Sequence[str] | None = None,
     allow_float: bool = False,
     max_samples: int = 1024,
     custom_objects: Mapping[str, Any] | None = None,
@@ -54,6 +55,11 @@ def prepare(
     settings = Settings(
         weight_bits, activation_bits, per_channel, target, read_rules(rules), allow_float
     )
+    if not isinstance(signature, str | None) and target != "litert":
+        raise QuantizeError(
+            f"The target {target!r} runs one function of a file. Give one name as `signature`, "
+            "and export a file for each."
+        )
     collected = None if data is None else collect(data, max_samples)
     loading: dict[str, Any] = {
         "inputs": inputs,

@@ -20,6 +20,7 @@ class Port:
     tensor: str  # In the graph, with its port. An input is a Placeholder.
     shape: Shape  # None marks a size that may vary.
     dtype: str
+    signature: str = ""  # In a model with several. The port's name is then "signature/name".
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,3 +88,8 @@ class Program:
     # How many samples one run of the graph takes: None for any number along the first axis, a
     # number that is baked into that axis, or 0 for one sample with no batch axis.
     batch_size: int | None = None
+
+    @property
+    def signatures(self) -> list[str]:
+        """The entry points, if there are several. They lie side by side, over shared variables."""
+        return list(dict.fromkeys(port.signature for port in self.outputs if port.signature))

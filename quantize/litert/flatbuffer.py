@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flatbuffers
@@ -19,6 +19,7 @@ from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator
 ALIGNMENT = 16
 MAX_BYTES = 2**31 - 1
 SIGNATURE = "serving_default"
+DESCRIPTION = "tf-graph-quantize"
 _ENUMS = {
     "padding": schema.Padding,
     "mode": schema.MirrorPadMode,
@@ -40,10 +41,14 @@ class _Shared:
         return self._offset
 
 
-class _AlignedBuffer(schema.BufferT):
+class _Aligned:
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+
     def Pack(self, builder: flatbuffers.Builder) -> int:
-        builder.Prep(ALIGNMENT, self.data.size)
-        return super().Pack(builder)
+        if self._buffer.data is not None:
+            builder.Prep(ALIGNMENT, self._buffer.data.size)
+        return self._buffer.Pack(builder)
 
 
 def _bytes_of(tensor: FileTensor) -> np.ndarray:
@@ -87,7 +92,7 @@ class _Encoder:
     def _buffer(self, tensor: FileTensor) -> int:
         if tensor.data is None:
             return 0
-        buffer = _AlignedBuffer()
+        buffer = schema.BufferT()
         buffer.data = _bytes_of(tensor)
         digest = hashlib.sha256(buffer.data).digest()
         if self._buffer_numbers.setdefault(digest, len(self.buffers)) == len(self.buffers):
@@ -95,7 +100,7 @@ class _Encoder:
         return self._buffer_numbers[digest]
 
     def metadata(self, name: str, content: bytes) -> Any:
-        entry, buffer = schema.MetadataT(), _AlignedBuffer()
+        entry, buffer = schema.MetadataT(), schema.BufferT()
         buffer.data = np.frombuffer(content, np.uint8)
         entry.name, entry.buffer = name, len(self.buffers)
         self.buffers.append(buffer)
@@ -170,29 +175,45 @@ def _unique_names(graph: FileGraph) -> dict[FileTensor, str]:
     return names
 
 
-def _signature_entries(tensors: list[FileTensor], numbers: list[int]) -> list[Any]:
-    entries = [schema.TensorMapT() for _ in tensors]
-    for entry, tensor, number in zip(entries, tensors, numbers):
-        entry.name, entry.tensorIndex = tensor.name, number
-    return entries
+def _signature(key: str, graph: FileGraph, number: int, table: Any) -> Any:
+    def entries(tensors: list[FileTensor], numbers: list[int]) -> list[Any]:
+        made = [schema.TensorMapT() for _ in tensors]
+        for entry, tensor, index in zip(made, tensors, numbers):
+            entry.name, entry.tensorIndex = tensor.name.removeprefix(f"{key}/"), index
+        return made
+
+    signature = schema.SignatureDefT()
+    signature.signatureKey, signature.subgraphIndex = key, number
+    signature.inputs = entries(graph.inputs, table.inputs)
+    signature.outputs = entries(graph.outputs, table.outputs)
+    return signature
 
 
-def encode(graph: FileGraph) -> bytes:
-    encoder = _Encoder(graph.subgraphs)
+def encode(graph: FileGraph, signatures: Mapping[str, FileGraph] | None = None) -> bytes:
+    """With `signatures`, those parts of the graph are written in its place."""
+    signatures = signatures or {SIGNATURE: graph}
+    called = (callee for part in signatures.values() for callee in part.subgraphs)
+    encoder = _Encoder(list(dict.fromkeys([*signatures.values(), *called])))
     model = schema.ModelT()
-    model.version, model.description = 3, "tf-graph-quantize"
+    model.version, model.description = 3, DESCRIPTION
     model.subgraphs = list(map(encoder.subgraph, encoder.graphs))
     model.metadata = [encoder.metadata(*entry) for entry in graph.metadata.items()] or None
     model.buffers, model.operatorCodes = encoder.buffers, list(encoder.codes.values())
-    signature = schema.SignatureDefT()
-    signature.signatureKey = SIGNATURE
-    signature.inputs = _signature_entries(graph.inputs, model.subgraphs[0].inputs)
-    signature.outputs = _signature_entries(graph.outputs, model.subgraphs[0].outputs)
-    model.signatureDefs = [signature]
-    size = sum(buffer.data.size for buffer in encoder.buffers[1:])
+    model.signatureDefs = [
+        _signature(key, part, i, model.subgraphs[i])
+        for i, (key, part) in enumerate(signatures.items())
+    ]
+    return pack(model)
+
+
+def pack(model: Any) -> bytes:
+    """Returns the bytes of the schema's model, with its buffers aligned."""
+    size = sum(buffer.data.size for buffer in model.buffers if buffer.data is not None)
     size += 1024 * sum(len(subgraph.tensors) for subgraph in model.subgraphs)
     if size > MAX_BYTES:
         raise ExportError("The file would pass the format's limit of 2 GB. Use 4-bit weights.")
+    model = copy.copy(model)
+    model.buffers = list(map(_Aligned, model.buffers))
     builder = flatbuffers.Builder(size)
     builder.Finish(model.Pack(builder), b"TFL3")
-    return bytes(builder.Output())
+    return bytes(memoryview(builder.Bytes)[builder.Head() :])

@@ -152,6 +152,8 @@ def agree(baked: Draft, freed: Draft, size: int, shapes: Sequence[Shape]) -> boo
         # Every table has rows 0 and 1.
         high = 256 if dtype == tf.uint8 else 2
         drawn = rng.random(full) if dtype.is_floating else rng.integers(0, high, full)
+        if not dtype.is_floating:  # Or a position that is read from the first row may pass.
+            drawn[1] = high - 1 - drawn[0]
         samples.append(drawn.astype(dtype.as_numpy_dtype))
     try:
         infer(freed.graph)

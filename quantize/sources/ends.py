@@ -198,6 +198,10 @@ def _cut_at(graph: Graph, inputs: dict[str, Value], source: Source, request: Req
             )
         dtype = value.dtype or value.node.attr("dtype", tf.float32)
         specs[value.name] = (dtype, shape)
+    given_data = zip(specs.values(), request.data_for(names))
+    if any(spec == (tf.int32, ()) and data is not None for spec, data in given_data):
+        # One position holds for a whole call, so each sample needs a call of its own.
+        specs = {k: (t, (s[0] or 1, *s[1:]) if s else s) for k, (t, s) in specs.items()}
     placeholders = cut(graph, specs)
     for node in graph:
         node.specs = ()

@@ -258,7 +258,7 @@ def _trace(
     tracer: Tracer, request: Request, has_training_mode: bool, *, any_batch: bool, any_dtype: bool
 ) -> Source:
     """Traces on the most general inputs that the model accepts."""
-    names = tracer.input_names
+    names, tracer.variables = tracer.input_names, request.traced
     flat = leaves(tracer.specs)
     if not all(type(spec) is tf.TensorSpec for spec in flat):
         raise ModelError(f"The model's inputs must be dense tensors, but they are {flat}.")
@@ -283,6 +283,9 @@ def _trace(
         attempts.append(
             ([tf.TensorShape([s[0] or 1, *s[1:]] if s.rank else s) for s in shapes], dtypes)
         )
+        # One whole number for each sample may be a position, which a model takes as a scalar.
+        scalars = [() if s.rank == 1 and t.is_integer else s for s, t in zip(shapes, dtypes)]
+        attempts.append(([tf.TensorShape([1, *s[1:]] if s else s) for s in scalars], dtypes))
     unique = [attempt for i, attempt in enumerate(attempts) if attempt not in attempts[:i]]
     failures = []
     for sizes, types in unique:
@@ -292,7 +295,7 @@ def _trace(
         except ModelError as error:
             failures.append(error)
             continue
-        is_opened = any(s.rank and s[0] and not t[0] for s, t in zip(shapes, sizes))
+        is_opened = any(s.rank and s[0] and t.rank and not t[0] for s, t in zip(shapes, sizes))
         if is_opened and _has_branch(source):
             continue  # The batch will keep its size, which the branch's results must show.
         if any_dtype and (pixels := _pixel_inputs(source)):
@@ -306,7 +309,7 @@ def _trace(
                 tracer.specs = as_given
         ends = [
             dataclasses.replace(end, shape=tuple(shape.merge_with(traced)))
-            if shape.rank is not None
+            if shape.rank is not None and shape.rank == traced.rank
             else end
             for end, shape, traced in zip(source.inputs, shapes, sizes)
         ]

@@ -28,6 +28,8 @@ class Request:
     feeds: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     signature: str | None = None
     custom_objects: Mapping[str, Any] | None = None
+    # The variables that traces have met, by the id of their handles. Signatures share them.
+    traced: dict[int, Variable] = dataclasses.field(default_factory=dict)
 
     def shapes_for(self, names: Sequence[str]) -> list[Shape | None]:
         """Returns the shape that the user gave for each named input, or None."""

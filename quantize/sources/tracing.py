@@ -40,7 +40,7 @@ class Tracer:
     output_names: Sequence[str] = ()
     # Lists the variables about which the model knows more than they do.
     describe: Callable[[], Sequence[Description]] = tuple
-    _variables: dict[int, Variable] = dataclasses.field(default_factory=dict)
+    variables: dict[int, Variable] = dataclasses.field(default_factory=dict)
 
     def source(self, has_training_mode: bool) -> Source:
         training = (lambda: self._trace(True)) if has_training_mode else None
@@ -89,7 +89,7 @@ class Tracer:
         """Turns captures into variable nodes and constants."""
         seen = [Description(v, v.name.removesuffix(":0"), v.trainable) for v in traced.variables]
         known = {id(_handle(entry[0])): entry for entry in (*seen, *self.describe())}
-        taken = {variable.tensor for variable in self._variables.values()}
+        taken = {variable.tensor for variable in self.variables.values()}
         variables, tables = {}, []
         for captured, placeholder in zip(
             traced.captured_inputs, traced.inputs[len(self.input_names) :]
@@ -120,7 +120,7 @@ class Tracer:
     def _variable(
         self, handle: Any, known: Mapping[int, Any], node: Node, taken: set[str]
     ) -> Variable | None:
-        if id(handle) not in self._variables:
+        if id(handle) not in self.variables:
             data = resource_variable_ops.get_eager_safe_handle_data(handle)
             if data is None or len(contents := data.shape_and_type) != 1:
                 return None
@@ -136,10 +136,10 @@ class Tracer:
                 tensor = f"{node_name(name)}_{count}"
             taken.add(tensor)
             graph_def = _traced_constraint(constraint, value) if constraint and trainable else None
-            self._variables[id(handle)] = Variable(
+            self.variables[id(handle)] = Variable(
                 tensor, name, np.asarray(value.numpy()), trainable, graph_def
             )
-        return self._variables[id(handle)]
+        return self.variables[id(handle)]
 
 
 def _traced_constraint(constraint: Callable[[tf.Tensor], tf.Tensor], value: tf.Tensor) -> GraphDef:
