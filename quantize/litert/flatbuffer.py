@@ -54,10 +54,20 @@ class _Aligned:
 def _bytes_of(tensor: FileTensor) -> np.ndarray:
     assert tensor.data is not None
     flat = np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
-    if tensor.dtype != "int4":
+    if (bits := {"int4": 4, "int2": 2}.get(tensor.dtype)) is None:
         return flat
-    nibbles = np.pad(flat & 15, (0, flat.size % 2))
-    return nibbles[::2] | nibbles[1::2] << 4
+    count = 8 // bits
+    codes = np.pad(flat & 2**bits - 1, (0, -flat.size % count))
+    return np.bitwise_or.reduce([codes[i::count] << i * bits for i in range(count)])
+
+
+def _blockwise(tensor: FileTensor, numbers: dict[FileTensor, int]) -> Any:
+    assert tensor.block_scales is not None
+    table, details = schema.QuantizationParametersT(), schema.BlockwiseQuantizationT()
+    details.scales, details.zeroPoints = numbers[tensor.block_scales], -1
+    details.blockSize = tensor.shape[1] // tensor.block_scales.shape[1]
+    table.detailsType, table.details = schema.QuantizationDetails.BlockwiseQuantization, details
+    return table
 
 
 class _Encoder:
@@ -146,6 +156,8 @@ class _Encoder:
         table = schema.SubGraphT()
         table.name = f"subgraph{place}" if (place := self.graphs.index(graph)) else "main"
         table.tensors = [self.tensor(tensor, names[tensor]) for tensor in numbers]
+        for tensor in (x for x in numbers if x.block_scales):
+            table.tensors[numbers[tensor]].quantization = _blockwise(tensor, numbers)
         table.operators = [self.operator(op, numbers) for op in graph.operators]
         table.inputs = [numbers[x] for x in graph.inputs]
         table.outputs = [numbers[y] for y in graph.outputs]

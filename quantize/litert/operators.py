@@ -14,13 +14,15 @@ from quantize.kernels import KERNELS
 class FileTensor:
     name: str
     shape: tuple[int, ...]
-    dtype: str  # NumPy's name, or "int4".
+    dtype: str  # NumPy's name, or "int4" or "int2".
     scale: Any = None  # A float32 vector with one entry, or one for each channel of `axis`.
     zero_point: int = 0
     axis: int = 0
     data: np.ndarray | None = None
     open_axes: tuple[int, ...] = ()  # Those whose sizes may change; `shape` has a default for them.
     table: Any = None  # The schema's table, for a tensor that the converter wrote.
+    # In place of `scale`, for a matrix whose rows are quantized in blocks: [rows, blocks] float16.
+    block_scales: FileTensor | None = None
 
     @property
     def signature(self) -> tuple[int | None, ...]:
@@ -73,7 +75,7 @@ class Operator:
 
     @property
     def is_packed(self) -> bool:
-        return any(tensor.dtype == "int4" for tensor in self.inputs)
+        return any(tensor.dtype in ("int4", "int2") for tensor in self.inputs)
 
     @property
     def rank(self) -> int:
@@ -112,7 +114,8 @@ class FileGraph:
     def tensors(self) -> list[FileTensor]:
         """Every tensor, in the order of the file's indices."""
         used = (tensor for op in self.operators for tensor in (*op.inputs, *op.outputs))
-        return [x for x in dict.fromkeys([*self.inputs, *used, *self.outputs]) if x is not ABSENT]
+        found = [x for x in dict.fromkeys([*self.inputs, *used, *self.outputs]) if x is not ABSENT]
+        return found + [x.block_scales for x in found if x.block_scales]
 
     def copy(self) -> FileGraph:
         """Returns a graph whose operators can be edited apart from these. Tensors are shared."""
