@@ -10,6 +10,7 @@ from quantize.kernels import (  # noqa: F401 (each adds its rows)
     compositions,
     convolution,
     einsum,
+    floats,
     functions,
     guards,
     indices,

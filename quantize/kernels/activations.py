@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -104,7 +105,7 @@ def _exp_or_log(node: Node, b: Builder) -> Tensor:
 
 def square_root(b: Builder, x: Tensor) -> Tensor:
     """Only the newest LiteRT has a quantized SQRT."""
-    return b.emit("MUL", x, b.emit("RSQRT", x))
+    return b.emit("SQRT", x) if b.has("SQRT") else b.emit("MUL", x, b.emit("RSQRT", x))
 
 
 @lowers("Sqrt")
@@ -152,4 +153,12 @@ def _fake_quant(node: Node, b: Builder) -> Tensor:
 
 
 row("QUANTIZE", lambda x: x, (1, 1), version=lambda op: 2 * (op.outputs[0].dtype == "int16"))
-row("DEQUANTIZE", lambda x: x, (2, 3))
+
+
+def _dequantize_version(op: Any) -> int:
+    (x,) = op.inputs
+    versions = {"float16": 3, "int4": 6, "int2": 7}
+    return versions.get(x.dtype) or 5 * (x.is_quantized and len(x.scale) > 1)
+
+
+row("DEQUANTIZE", lambda x: x, (2, 3), version=_dequantize_version)

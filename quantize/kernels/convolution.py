@@ -92,6 +92,10 @@ def _transposed(
     )
 
 
+def _is_dynamic(op: Any) -> bool:
+    return bool(op.reads("float32") and op.reads("int8", 1))
+
+
 row(
     "CONV_2D",
     _conv,
@@ -99,7 +103,7 @@ row(
     options="Conv2D",
     weights=Weights((3, 0, 1, 2), _PACKED),
     fuses=True,
-    version=lambda op: 7 if op.is_packed else 6 * (op.attrs["groups"] > 1),
+    version=lambda op: 7 if op.is_packed else 6 if op.attrs["groups"] > 1 else 5 * _is_dynamic(op),
     **RESCALE,
 )
 row(
@@ -120,7 +124,7 @@ row(
     weights=Weights((3, 0, 1, 2)),
     fuses=True,
     order=(3, 1, 0, 2),
-    version=lambda op: 4 * bool(op.activation),
+    version=lambda op: 4 if op.activation else 3,
     **RESCALE,
 )
 

@@ -179,7 +179,9 @@ def _function(root: Node, b: Builder) -> Claim | None:
             break
         if found := _identify(cone.function, bool(cone.parameters)):
             name = "LEAKY_RELU" if found[0] == "PRELU" and not cone.parameters else found[0]
-            if name not in KERNELS or b.has(name):
+            if name == "SQRT" and b.bits > 16:  # In float, negative inputs keep their results.
+                continue
+            if name not in KERNELS or name == "SQRT" or b.has(name):
                 return claim(cone, *found)
             if name == "GELU" and KERNELS[name].widths(b.target.name):
                 return claim(cone, *found)

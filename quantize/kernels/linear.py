@@ -149,6 +149,10 @@ def _fully_connected(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor, **_: Any
 
 
 def _fully_connected_version(op: Any) -> int:
+    if op.reads("int2", 1):
+        return 14
+    if op.reads("float32") and not op.reads("float32", 1):
+        return 12  # Dynamic range, with a scale for each channel.
     if op.is_packed:
         return 13 if op.is_wide else 10
     return 6 if len(op.inputs) == 2 else 5 * op.attrs["keep_num_dims"]

@@ -66,7 +66,9 @@ def _row(kernel: Kernel) -> str:
 
 
 def markdown() -> str:
-    integer = sorted(name for name in KERNELS if "FLOAT" not in name and name != "DEQUANTIZE")
+    integer = sorted(
+        n for n, k in KERNELS.items() if k.bits and "FLOAT" not in n and n != "DEQUANTIZE"
+    )
     return _PAGE.format(
         lowered=_names(LOWERINGS),
         looked_up=_names(ELEMENTWISE.keys() - LOWERINGS.keys()),

@@ -118,7 +118,7 @@ def _normalised(b: Builder, x: Tensor, axes: Sequence[int], epsilon: Expr) -> Te
     first = min((axis for axis in axes if x.shape[axis] != 1), default=x.rank)
     is_row = all(i in axes or x.shape[i] == 1 for i in range(first, x.rank))
     length = math.prod(size or math.inf for size in x.shape[first:])
-    if not is_row or length > MAX_ROW:
+    if not is_row or length > MAX_ROW or b.bits > 16:  # Float rounds no square.
         return _by_mean(b, x, axes, epsilon)
     rows = b.reshape(x, [-1, 1, int(length)])
     if not b.target.has_row_products:

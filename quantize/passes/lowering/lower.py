@@ -14,6 +14,7 @@ from quantize.ir.expressions import call, named
 from quantize.ir.graph import FloatNode, LoweredGraph, listed
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import LOWERINGS
+from quantize.kernels import floats as in_float
 from quantize.kernels.builder import RECOGNISERS, Builder, Claim, tensor_of
 from quantize.kernels.logic import final_readers
 from quantize.passes.lowering import control, islands
@@ -106,7 +107,7 @@ def float_lines(floats: Iterable[FloatNode]) -> list[str]:
 def refuse_floats(floats: Sequence[FloatNode], settings: Settings) -> None:
     """Raises one error for all that stays float without the user's consent."""
     unasked = [node for node in floats if not (node.is_requested or node.is_drawn_in)]
-    if unasked and not settings.allow_float:
+    if unasked and not (settings.allow_float or settings.has_float_activations):
         lines = [f"  {line}." for line in float_lines(unasked)]
         raise UnsupportedError(
             f"These ops cannot be made integer for the target {settings.target!r}:\n"
@@ -141,7 +142,9 @@ class _Lowerer:
         self.settings = settings
         self.floats = floats
         region.taken = set(floats)
-        self._retyped = {v: t for v in region.inputs if (t := self._retyped_input(v))}
+        self._is_float = settings.has_float_activations
+        retypable = () if self._is_float else region.inputs
+        self._retyped = {v: t for v in retypable if (t := self._retyped_input(v))}
 
     def _retyped_input(self, value: Value) -> Tensor | None:
         """Takes token ids that are declared float as integers, and the reverse for measurements."""
@@ -166,7 +169,8 @@ class _Lowerer:
         return self._retyped.get(value) or islands.edge_tensor(value)
 
     def _builder(self, node: Node, claim: Claim | None = None) -> Builder:
-        builder = Builder(self.region, node, self.settings, claim.nodes if claim else ())
+        kind = in_float.FloatBuilder if self._is_float else Builder
+        builder = kind(self.region, node, self.settings, claim.nodes if claim else ())
         builder.stand_ins.update(self._retyped)
         return builder
 
@@ -175,7 +179,8 @@ class _Lowerer:
         claims = {}
         taken = self.region.taken
         for root in reversed(self.region.nodes):
-            recognisers = () if root in taken else RECOGNISERS.get(root.op, ())
+            is_skipped = root in taken or (self._is_float and root.op in in_float.UNCLAIMED)
+            recognisers = () if is_skipped else RECOGNISERS.get(root.op, ())
             found = [
                 claim
                 for recognise in recognisers
@@ -212,6 +217,8 @@ class _Lowerer:
 
     def _lower(self, node: Node, claim: Claim | None, builder: Builder) -> list[Op]:
         lower = claim.lower if claim else LOWERINGS.get(node.op)
+        if self._is_float and not claim:
+            lower = in_float.lowering_of(node, builder) or lower
         if is_random(node):
             raise Declined("it draws random numbers at inference")
         if node.op in _CONTROL:

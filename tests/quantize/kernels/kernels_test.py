@@ -94,7 +94,10 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
         written = {op for name in CASES for op in default_file(name)[0].ops}
         # These write other operators, or none, and the float ones are tested with the islands.
         unwritten = {"IDENTITY", "FAKE_QUANT", "LOOKUP", "FROM_INTEGER", "SQUEEZE", "EXPAND_DIMS"}
-        floating = {name for name in KERNELS if "FLOAT" in name} | {"DEQUANTIZE", "SHAPE"}
+        floating = {name for name in KERNELS if "FLOAT" in name or not KERNELS[name].bits} | {
+            "DEQUANTIZE",
+            "SHAPE",
+        }
         self.assertEmpty(KERNELS.keys() - written - unwritten - floating)
 
     @parameterized.product(
