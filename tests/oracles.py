@@ -35,7 +35,7 @@ class File:
     def export(cls, qmodel, **options):
         with tempfile.TemporaryDirectory() as folder:
             path = pathlib.Path(folder, "model.tflite")
-            report = quantize.export(qmodel, path, **options)
+            report = quantize.export(qmodel, path, **{"allow_inaccurate": True, **options})
             return cls(path.read_bytes(), report)
 
     def interpreter(self, **options):
