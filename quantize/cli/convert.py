@@ -22,7 +22,7 @@ float model. Given a size or an accuracy to reach, it chooses each layer's width
 _TYPES = ("float32", "int8", "uint8", "int16")
 _PREPARING = (
     *("inputs", "outputs", "input_shapes", "feed", "signature", "effort", "allow_float"),
-    *("weight_bits", "activation_bits", "per_channel", "target", "recipe"),
+    *("weight_bits", "activation_bits", "block_size", "per_channel", "target", "recipe"),
 )
 
 

@@ -47,12 +47,12 @@ def model_keywords(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def define_widths(values: flags.FlagValues) -> None:
-    bits = settings.WEIGHT_BITS
-    flags.DEFINE_integer(
-        "weight_bits", 8, f"From {bits[0]} to {bits[-1]}.", bits[0], bits[-1], values
-    )
-    choices = list(map(str, settings.ACTIVATION_BITS))
-    flags.DEFINE_enum("activation_bits", "8", choices, "The width of activations.", values)
+    flags.DEFINE_integer("weight_bits", 8, "From 2 to 8, or 16 for float16.", flag_values=values)
+    choices = list(map(str, (*settings.ACTIVATION_BITS, *settings.FLOAT_ACTIVATIONS)))
+    text = "The width of activations; dynamic scales them at run time, and float is weight-only."
+    flags.DEFINE_enum("activation_bits", "8", choices, text, values)
+    text = "Give 4-bit weights a scale for each block of this many inputs."
+    flags.DEFINE_integer("block_size", None, text, flag_values=values)
     flags.DEFINE_bool(
         "per_channel", True, "Give each channel of weights a scale; or --noper_channel.", values
     )
@@ -61,9 +61,11 @@ def define_widths(values: flags.FlagValues) -> None:
 
 
 def width_keywords(values: flags.FlagValues) -> dict[str, Any]:
+    bits = values.activation_bits
     return {
         "weight_bits": values.weight_bits,
-        "activation_bits": int(values.activation_bits),
+        "activation_bits": int(bits) if bits.isdigit() else bits,
+        "block_size": values.block_size,
         "per_channel": values.per_channel,
         "target": values.target,
         "rules": settings.load_recipe(values.recipe) if values.recipe else (),
