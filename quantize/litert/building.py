@@ -81,6 +81,7 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
         mismatch=max(worst for worst, _ in gaps),
         output_mismatch=max(mean for _, mean in gaps),
         floats=plan.floats,
+        scheme=plan.settings.scheme,
         inputs=tuple(map(FilePort.of, graph.inputs)),
         outputs=tuple(map(FilePort.of, graph.outputs)),
         notes=(*(qmodel.examples.notes if qmodel.examples else ()), *plan.notes()),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,15 +23,20 @@ FLOAT_TOLERANCE = 0.01
 _UNSETTLED = re.compile(r".*(NonMaxSuppression|TopK|Random|Multinomial|TruncatedNormal).*")
 
 
-def invoke(content: bytes, inputs: Sequence[np.ndarray], keep_all: bool = False) -> Interpreter:
-    """Runs the file once: as users do, or on the built-in kernels with every tensor kept."""
+def invoke(
+    content: bytes, inputs: Sequence[np.ndarray], keep_all: bool = False, delegates: bool = False
+) -> Interpreter:
+    """Runs the file once: as users do, or with every tensor kept. The latter is on the built-in
+    kernels, unless it `delegates` each op to XNNPACK by itself."""
     kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if keep_all else OpResolverType.AUTO
     try:
-        with silenced_stderr():  # XNNPACK announces itself.
+        with silenced_stderr(), warnings.catch_warnings():  # XNNPACK announces itself.
+            warnings.filterwarnings("ignore", ".*preserve_all_tensors")
             interpreter = Interpreter(
                 model_content=content,
-                experimental_op_resolver_type=kernels,
+                experimental_op_resolver_type=OpResolverType.BUILTIN if delegates else kernels,
                 experimental_preserve_all_tensors=keep_all,
+                experimental_disable_delegate_node_fusion=delegates,
             )
             details = interpreter.get_input_details()
             for detail, array in zip(details, inputs):
@@ -77,10 +83,12 @@ def check(content: bytes, graph: FileGraph, simulator: Simulator) -> tuple[int, 
             gaps.append(_steps_apart(inner, codes, values[tensor.name].numpy()).ravel())
     every_gap = np.concatenate(gaps)
 
-    interpreter = invoke(content, inputs, keep_all=True)
+    # The built-in blockwise kernel is 500 times slower, and no one would ship on it.
+    is_float = plan.settings.has_float_activations
+    interpreter = invoke(content, inputs, keep_all=True, delegates=is_float)
     worst = 0
     for op in plan.ops:
-        for tensor, simulated in zip(op.outputs, simulator.run(as_builtin(op))):
+        for tensor, simulated in zip(op.outputs, simulator.run(op if is_float else as_builtin(op))):
             stored = graph.simulated[tensor.name]
             if stored not in numbers or simulated.shape.num_elements() == 0:
                 continue

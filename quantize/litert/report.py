@@ -32,6 +32,7 @@ class ExportReport:
     outputs: tuple[FilePort, ...] = ()
     notes: tuple[str, ...] = ()  # What calibration left out or widened, and any warning.
     accuracy: Accuracy | None = None  # Against the float model. None if there were no samples.
+    scheme: str = ""  # Such as "dynamic range", if the file is not meant to be full-integer.
 
     @property
     def sqnr(self) -> float | None:
@@ -46,6 +47,7 @@ class ExportReport:
     def __str__(self) -> str:
         ops = ", ".join(f"{count} {name}" for name, count in self.ops.items())
         kind = f"{len(self.floats)} ops in float" if self.floats else "fully integer"
+        kind = self.scheme or kind
         lines = [
             *(self.accuracy.lines() if self.accuracy else [_NOT_MEASURED]),
             *self.notes,
