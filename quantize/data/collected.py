@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.files import user_path
-from quantize.data import files, layout
+from quantize.data import files, layout, signatures
 from quantize.data.layout import Layout
 from quantize.data.ports import Slot
 from quantize.data.samples import Choice, Samples, check_limit, choose
@@ -73,10 +73,13 @@ class Collected:
         self._path = path
         self._opened: tuple[Any, Iterator[Any]] | None = None
         self._was_read = False
+        self._parts: dict[Any, Collected] = {}
         self._kept: dict[Layout, Kept] = {}
 
     def guess_specs(self) -> Any:
         """Returns a TensorSpec, or a list or dict of them, for a model that declares no inputs."""
+        if isinstance(self._data, dict) and not all(map(_is_column, self._data.values())):
+            return {key: self._part(key).guess_specs() for key in self._data}
         with _naming(self._path):
             is_stream = self._is_stream(None)
             inputs, labels = layout.guess_inputs(self._first() if is_stream else self._data)
@@ -99,6 +102,10 @@ class Collected:
           ports: the model's inputs.
           batch_size: as in `Program`. Unless it is 0, a sample lacks its port's first axis.
         """
+        if any(port.signature for port in ports):
+            return signatures.side_by_side(
+                self._data, ports, lambda name, own: self._part(name).fit_to(own, batch_size)
+            )
         slots = [Slot.of(port, batch_size) for port in ports]
         with _naming(self._path):
             if not slots:
@@ -115,6 +122,12 @@ class Collected:
                 sizes = _sample_sizes(slot, rows.shape, is_batch=True)
                 inputs.append(slot.cast(rows.reshape(len(rows), *sizes), positions))
             return Samples(tuple(inputs), labels)
+
+    def _part(self, key: Any) -> Collected:
+        """Returns one entry of a dict as data of its own, as for one of several signatures."""
+        if key not in self._parts:
+            self._parts[key] = collect(self._data[key], self._max_samples)
+        return self._parts[key]
 
     def _is_stream(self, input_count: int | None) -> bool:
         """Tells a series of elements from data that is one element, whole."""
@@ -198,6 +211,11 @@ def _naming(path: str | None) -> Iterator[None]:
         if path is None:
             raise
         raise DataError(f"{path}: {error}") from error.__cause__
+
+
+def _is_column(data: Any) -> bool:
+    """Tells one input's values from what may be all of a signature's data, such as a path."""
+    return layout.is_array(data) and not isinstance(data, str)
 
 
 def _is_factory(data: Any) -> bool:

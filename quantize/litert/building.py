@@ -22,6 +22,7 @@ from quantize.litert import (
     examples,
     flatbuffer,
     interface,
+    signatures,
     tidying,
 )
 from quantize.litert.examples import Sizes
@@ -72,6 +73,8 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
 
     content = flatbuffer.encode(graph)
     gaps = [checking.check(content, graph, simulator) for simulator in simulators]
+    if program.signatures:  # They were checked side by side.
+        content = flatbuffer.encode(graph, signatures.split(graph, program))
 
     codes = (op.code for subgraph in graph.subgraphs for op in subgraph.operators)
     report = ExportReport(
