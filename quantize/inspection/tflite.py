@@ -18,6 +18,7 @@ from graph_transforms.commands import silenced_stderr
 from graph_transforms.files import user_path
 from quantize.errors import ModelError
 from quantize.litert.operators import FileTensor, Operator
+from quantize.litert.signatures import joined
 
 _OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items()}
 _TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items()}
@@ -94,7 +95,8 @@ class File:
         try:
             if self.content[4:8] != _IDENTIFIER:
                 raise ValueError("no identifier")
-            self._read(schema.ModelT.InitFromPackedBuf(self.content, 0))
+            self.runnable = joined(self.content)  # One call of it runs every signature.
+            self._read(schema.ModelT.InitFromPackedBuf(self.runnable, 0))
         except (ValueError, LookupError, TypeError, struct.error) as error:
             raise ModelError(
                 f"{self.path} is not a .tflite file: it is truncated or of another format. "
@@ -202,7 +204,7 @@ class Execution:
         try:
             with silenced_stderr():  # XNNPACK announces itself.
                 self._interpreter = Interpreter(
-                    model_content=file.content,
+                    model_content=file.runnable,
                     num_threads=1,
                     experimental_op_resolver_type=plain if keep_all else OpResolverType.AUTO,
                     experimental_preserve_all_tensors=keep_all,

@@ -18,7 +18,7 @@ from graph_transforms.graph import Graph
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
 from quantize.ir.program import Port, Program, State, Training
-from quantize.sources import batches, dead_code, safety, simplifying
+from quantize.sources import batches, dead_code, safety, signatures, simplifying
 from quantize.sources.ends import cut_out, with_sizes
 from quantize.sources.float32 import make_plain
 from quantize.sources.readers import read
@@ -37,7 +37,7 @@ def load(
     input_shapes: Any = None,
     outputs: Sequence[str] | None = None,
     feeds: Mapping[str, Any] | None = None,
-    signature: str | None = None,
+    signature: str | Sequence[str] | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     training: bool = True,
 ) -> Program:
@@ -51,7 +51,7 @@ def load(
       input_shapes: Each input's full shape, as a list or by name. None marks a size that varies.
       outputs: Names of tensors, nodes or layers to end at.
       feeds: Fixed values for placeholders.
-      signature: The SavedModel signature, or the module's method.
+      signature: The SavedModel signature, or the module's method, or a list of them.
       custom_objects: The classes that a Keras file needs.
       training: Whether to fill `Program.training`.
 
@@ -69,17 +69,22 @@ def load(
         input_shapes,
         _names(outputs),
         dict(zip(_names(list(feeds or ())), (feeds or {}).values())),
-        signature,
+        signature if isinstance(signature, str) else None,
         custom_objects,
     )
     with _as_model_errors(os.fspath(model) if isinstance(model, str | os.PathLike) else None):
-        source = make_plain(read(model, request))
+        if isinstance(signature, str | None):
+            source = read(model, request)
+        else:
+            source, request = signatures.read(model, request, signature)
+        source = make_plain(source)
         draft, batch_size = _inference(source, request)
         added = Training()
         if training:
             draft, added = _with_training(draft, source, request)
             added = dataclasses.replace(added, own_methods=source.own_methods)
-        return _program(draft, added, batch_size)
+        program = _program(draft, added, batch_size)
+        return program if isinstance(signature, str | None) else signatures.labelled(program)
 
 
 def check_keywords(function: str, keywords: Iterable[str]) -> None:
