@@ -176,7 +176,7 @@ class _Sizes:
                 continue
             bits = op.bits if value.dtype == "float32" and op.kernel != "FLOAT" else 32
             if weights and slot in (1, 2):
-                is_packed = op.weights.bits <= 4 and op.bits in weights.packed.get(self._target, ())
+                is_packed = weights.is_packed(op, self._target)
                 bits = op.bits * 4 if slot == 2 else 4 if is_packed else 8
                 scales = value.shape[-1] if op.weights.per_channel else 1
                 size += 4 * scales
