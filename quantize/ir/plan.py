@@ -23,6 +23,7 @@ class Range:
     fixed: tuple[float, int] | None = None  # The (scale, zero point) that a kernel dictates.
     # What fused activations keep all of its tensors within.
     limits: tuple[float, float] = UNBOUNDED
+    symmetric: bool = False  # Whether the zero point is 0 at 8 bits too.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
