@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from quantize.calibration import imported_ranges, ptq
 from quantize.ir.graph import LoweredGraph
-from quantize.passes import affine_folding, planning, shared_norms
-from quantize.passes.compilation import CONSTANTS, STATISTICS, Pass
+from quantize.ir.plan import Plan
+from quantize.ir.program import Program, Variable
+from quantize.passes import affine_folding, float_activations, planning, shared_norms
+from quantize.passes.compilation import CONSTANTS, STATISTICS, Compilation, Pass
 from quantize.passes.precision import weight_bits
+from quantize.settings import Settings
 
 _FOLD = (Pass(affine_folding.fold_affine_inputs, (STATISTICS,)),)
 _SIMPLIFY = (Pass(planning.compose_at_8_bits, (STATISTICS,)),)
@@ -42,6 +49,14 @@ BEST = (*_FOLD, *_SIMPLIFY, *_SPLIT_TABLES, *_MEASURE, *_TUNE, *_LSQ)
 FROM_SCRATCH = (Pass(ptq.keep_extremes), *_SPLIT_TABLES, *_PLAN, Pass(ptq.min_max_ranges), *_LSQ)
 # With no samples, only the graph's structure can choose the bit widths.
 SESSION = INSPECT = (Pass(planning.plan_by_priors),)
+# Dynamic range, weight-only and float16: there are no ranges, so samples only improve the weights.
+WEIGHTS_NEAREST = (Pass(float_activations.plan_weights), *_LSQ)
+WEIGHTS_BEST = (Pass(float_activations.plan_weights), *_LSQ)
+
+
+def weight_passes_for(effort: str, from_scratch: bool) -> tuple[Pass, ...]:
+    """Returns the list for `prepare` with samples, where activations stay float."""
+    return WEIGHTS_BEST if effort == "best" and not from_scratch else WEIGHTS_NEAREST
 
 
 def passes_for(graph: LoweredGraph, effort: str, from_scratch: bool) -> tuple[Pass, ...]:
@@ -49,3 +64,15 @@ def passes_for(graph: LoweredGraph, effort: str, from_scratch: bool) -> tuple[Pa
     if from_scratch or imported_ranges.is_trained(graph):
         return FROM_SCRATCH
     return BEST if effort == "best" else FAST
+
+
+def without_data(
+    program: Program, graph: LoweredGraph, settings: Settings
+) -> tuple[Plan, np.ndarray, Sequence[Variable]]:
+    """Returns a plan, its bounds and its own variables, for `prepare` with no samples."""
+    if not settings.has_float_activations:
+        return *imported_ranges.without_data(program, graph, settings), ()
+    c = Compilation(graph, settings, program, float_activations.blank_samples(program)).run(
+        WEIGHTS_NEAREST
+    )
+    return c.plan, c.bounds, c.tuning.variables

@@ -196,6 +196,10 @@ class Evaluator:
             self._known[expr] = self._compute(expr)
         return self._known[expr]
 
+    def once(self, expr: Expr) -> tf.Tensor:
+        """Computes an expression and keeps none of it, which matters for large weights."""
+        return self._known[expr] if expr in self._known else Evaluator(self._read)(expr)
+
     def _compute(self, expr: Expr) -> tf.Tensor:
         if expr.op == "tensor":
             return tf.convert_to_tensor(self._read(expr.payload))

@@ -27,6 +27,11 @@ class Tensor:
         return self.dtype == "float32"
 
     @property
+    def is_floating(self) -> bool:
+        """Says whether the values are real numbers, be they quantized or left in float."""
+        return self.dtype in ("float32", "float")
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -47,6 +52,10 @@ class QuantSpec:
     mode: Literal["static", "dynamic", "float"] = "static"
     per_channel: bool = False  # A scale for each place along the last axis.
     block_size: int | None = None  # A scale for each block of this many inputs, too.
+
+    def __str__(self) -> str:
+        prefix = {"static": "", "dynamic": "d", "float": "f"}[self.mode]
+        return f"{prefix}{self.bits}" + (f"/{self.block_size}" if self.block_size else "")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -54,5 +54,5 @@ class Plan(LoweredGraph):
             )
 
         kernel = "+".join(filter(None, [op.kernel, op.activation]))
-        width = (f"W{op.weights.bits}" if KERNELS[op.kernel].weights else "") + f"A{op.bits}"
+        width = (f"W{op.weights}" if KERNELS[op.kernel].weights else "") + f"A{op.activations}"
         return f"{kernel:24} {width:5} {op.layer}  {ranges(op.tensors)} -> {ranges(op.outputs)}"

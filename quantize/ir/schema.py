@@ -42,9 +42,10 @@ RECORDS = {
         "graph=graph_def inputs outputs input_structure output_structure variables states "
         "training batch_size",
     ),
-    "rule": _record(Rule, "pattern weight_bits activation_bits per_channel keep_float"),
+    "rule": _record(Rule, "pattern weight_bits activation_bits per_channel keep_float block_size"),
     "settings": _record(
-        Settings, "weight_bits activation_bits per_channel target rules allow_float in_place"
+        Settings,
+        "weight_bits activation_bits per_channel target rules allow_float in_place block_size",
     ),
     "expression": _record(Expr, "function=op args payload"),
     "tensor": _record(Tensor, "name shape dtype is_internal"),
