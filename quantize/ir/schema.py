@@ -30,7 +30,7 @@ def _record(python_class: Any, fields: str) -> Record:
 
 
 RECORDS = {
-    "port": _record(program.Port, "name tensor shape dtype"),
+    "port": _record(program.Port, "name tensor shape dtype signature"),
     "variable": _record(program.Variable, "tensor name value trainable constraint"),
     "state": _record(program.State, "name read write initial"),
     "training": _record(
