@@ -32,6 +32,11 @@ class FileTensor:
     def is_quantized(self) -> bool:
         return self.scale is not None
 
+    def has_codes_of(self, other: FileTensor) -> bool:
+        """Says whether a code stands for the same value in both tensors."""
+        same = (self.dtype, self.zero_point) == (other.dtype, other.zero_point)
+        return same and np.array_equal(self.scale, other.scale)
+
     def like(self, name: str, **changes: Any) -> FileTensor:
         return dataclasses.replace(self, name=name, **changes)
 
@@ -76,6 +81,20 @@ class Operator:
     @property
     def is_packed(self) -> bool:
         return any(tensor.dtype in ("int4", "int2") for tensor in self.inputs)
+
+    @property
+    def is_per_channel(self) -> bool:
+        return any(x.is_quantized and len(x.scale) > 1 for x in self.inputs)
+
+    @property
+    def strides(self) -> list[int]:
+        return [self.attrs["stride_h"], self.attrs["stride_w"]]
+
+    @property
+    def windows(self) -> list[int]:
+        """The height and width that a convolution's filter spans, with its dilation."""
+        rates = (self.attrs.get(f"dilation_{axis}_factor", 1) for axis in "hw")
+        return [(size - 1) * rate + 1 for size, rate in zip(self.inputs[1].shape[1:3], rates)]
 
     @property
     def rank(self) -> int:
