@@ -15,25 +15,51 @@ from graph_transforms.checkpoints import find as find_checkpoint
 from graph_transforms.files import read_graph, user_path
 from graph_transforms.models import find_saved_model
 from quantize.errors import ModelError
-from quantize.sources import checkpoints, keras_files, keras_layers, python_models, saved_models
+from quantize.litert.decoding import is_tflite
+from quantize.sources import (
+    checkpoints,
+    keras_files,
+    keras_layers,
+    python_models,
+    saved_models,
+    tflite,
+)
 from quantize.sources.source import Request, Source
 
 _KINDS = (
     "Give a Keras model, tf.Module, function, GraphDef or session, or the path of a .keras, .h5, "
-    ".pb or .pbtxt file, a SavedModel or a TF1 checkpoint."
+    ".pb, .pbtxt or float .tflite file, a SavedModel or a TF1 checkpoint."
 )
+_FROM_TORCH = "Export the PyTorch model with litert-torch, and give that float .tflite file."
+_FOREIGN = {
+    ".onnx": (
+        "an ONNX file. Convert it to a float .tflite file or a SavedModel with onnx2tf, and give "
+        "that. If it came from PyTorch, litert-torch writes the float .tflite file directly."
+    ),
+    **dict.fromkeys((".pt", ".pth", ".pt2", ".pte"), f"a PyTorch file. {_FROM_TORCH}"),
+    **dict.fromkeys(
+        (".zip", ".tar", ".gz", ".tgz", ".task"),
+        ("an archive. Unpack it, and give the model inside."),
+    ),
+    **dict.fromkeys(
+        (".pkl", ".npz", ".npy", ".safetensors"), (f"not a float TensorFlow model. {_KINDS}")
+    ),
+}
 
 
 def _refuse_signature(request: Request, kind: str) -> None:
     """Ignoring it would convert another function than the user meant."""
     if request.signature:
         raise ModelError(
-            f"`signature` applies to a SavedModel or a tf.Module, but this is {kind}. Leave it out."
+            f"`signature` applies to a SavedModel, a tf.Module or a .tflite file, but this is "
+            f"{kind}. Leave it out."
         )
 
 
 def read(model: Any, request: Request) -> Source:
     """Returns a Source whose graph is the caller's own to edit."""
+    if is_tflite(model):
+        return tflite.read(model, request)
     if isinstance(model, str | os.PathLike):
         return _read_path(user_path(model), request)
     if isinstance(model, tf.compat.v1.GraphDef | tf.Graph):
@@ -72,9 +98,7 @@ def _read_path(path: pathlib.Path, request: Request) -> Source:
         inner = [str(file.parent) for file in sorted(path.glob("*/saved_model.pb"))]
         advice = f"Give a folder inside it, such as {inner[-1]}." if inner else _KINDS
         raise ModelError(f"{path} holds no saved_model.pb and no checkpoint. {advice}")
-    if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz"):
-        raise ModelError(f"{path} is an archive. Unpack it, and give the model inside.")
-    if path.suffix.lower() in (".tflite", ".onnx", ".pt", ".pth", ".pkl", ".npz", ".npy"):
-        raise ModelError(f"{path} is not a float TensorFlow model. {_KINDS}")
+    if kind := _FOREIGN.get(path.suffix.lower()):
+        raise ModelError(f"{path} is {kind}")
     _refuse_signature(request, "a graph file")
     return Source(read_graph(path))

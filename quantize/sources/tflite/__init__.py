@@ -1,0 +1,5 @@
+"""Reads a float `.tflite` file as a model."""
+
+from quantize.sources.tflite.reading import read
+
+__all__ = ["read"]

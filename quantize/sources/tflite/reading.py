@@ -1,0 +1,89 @@
+"""Traces one signature of a float file, between the tensors that were asked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from graph_transforms.errors import suggestion
+from quantize.errors import ModelError
+from quantize.litert.decoding import DecodedFile
+from quantize.litert.operators import FileGraph, FileTensor
+from quantize.sources.saved_models import choose_signature
+from quantize.sources.source import Request, Source
+from quantize.sources.tflite import idioms, transposes
+from quantize.sources.tflite.constants import unpack_constants
+from quantize.sources.tflite.translation import Translator, layer_name, needed
+from quantize.sources.tracing import Tracer
+
+# These undo what exporters do to a model, so that it is lowered as its source would be.
+_REWRITES = (
+    idioms.inline_composites,
+    idioms.restore_norms,
+    transposes.cancel,
+    idioms.pool_without_infinity,
+)
+
+
+def read(model: str | os.PathLike[str] | bytes, request: Request) -> Source:
+    file = DecodedFile(model)
+    _refuse_quantized(file)
+    signature = next(iter(file.signatures.values()), file.main)
+    if len(file.signatures) > 1 or request.signature not in (None, *file.signatures):
+        signature = file.signatures[choose_signature(list(file.signatures), request.signature)]
+    graph, known = signature.graph, {**signature.outputs, **signature.inputs}
+    inputs = (
+        _find(graph, [*request.inputs, *request.feeds], known)
+        if request.inputs
+        else signature.inputs
+    )
+    outputs = _find(graph, request.outputs, known) or signature.outputs
+    graph.inputs, graph.outputs = list(inputs.values()), list(outputs.values())
+    translator = Translator()
+    try:
+        for subgraph in graph.subgraphs:
+            unpack_constants(subgraph)
+        specs = [tf.TensorSpec(x.signature, x.dtype) for x in graph.inputs]
+        for rewrite in _REWRITES:
+            graph.operators = rewrite(graph)
+            graph.operators = needed(graph.operators, graph.inputs, graph.outputs)
+    except (ValueError, LookupError, TypeError, MemoryError) as error:
+        raise ModelError(
+            f"{file.path} is damaged: its tensors do not fit their shapes, types or operators "
+            f"({error}). Export or download it again."
+        ) from error
+    translator.initialize(graph)
+
+    def call(given: Sequence[tf.Tensor], training: bool) -> tuple[object, Sequence[object]]:
+        results = translator.run(graph, tf.nest.flatten(given))
+        return results if len(results) > 1 else results[0], ()
+
+    tracer = Tracer(call, specs if len(specs) != 1 else specs[0], list(inputs), list(outputs))
+    return tracer.source(has_training_mode=False)
+
+
+def _refuse_quantized(file: DecodedFile) -> None:
+    for tensor in (x for tensors in file.indexed for x in tensors):
+        if tensor.is_quantized and "int" in tensor.dtype:
+            raise ModelError(
+                f"{file.path} is an already quantized .tflite file: {layer_name(tensor)!r} is "
+                f"{tensor.dtype}. Give the float32 or float16 file, or the model that it was "
+                "converted from. `inspect` and `compare` take a quantized file as it is."
+            )
+
+
+def _find(
+    graph: FileGraph, names: Sequence[str], ends: Mapping[str, FileTensor]
+) -> dict[str, FileTensor]:
+    """Returns tensors by their names in the signature or the file, or as the last of a layer."""
+    tensors = [*graph.inputs, *(y for op in graph.operators for y in op.outputs)]
+    known = {name: x for x in tensors for name in (layer_name(x), x.name)} | dict(ends)
+    found = {}
+    for name in names:
+        inside = (x for x in reversed(tensors) if f"/{name}/" in f"/{layer_name(x)}/")
+        if (tensor := known.get(name) or next(inside, None)) is None:
+            raise ModelError(f"The file has no tensor or layer {name!r}.{suggestion(name, known)}")
+        found[name] = tensor
+    return found
