@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from quantize.analysis.caches import find_caches
 from quantize.ir.graph import LoweredGraph, producers_of
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import UNBOUNDED, Range
@@ -64,6 +65,7 @@ class _Sharing:
         self._spans = spans
         self._readers = lowered.readers
         self._outputs = set(lowered.outputs)
+        self.caches = find_caches(lowered)
 
     def start(self, tensor: Tensor, bits: int, fixed: Any = None, limits: Any = UNBOUNDED) -> None:
         is_busy = len(self._readers.get(tensor, ())) + (tensor in self._outputs) > 1
@@ -111,6 +113,10 @@ class _Sharing:
             self.start(hub, op.bits, fixed, UNBOUNDED if has_constants else _EMPTY)
         return op.renamed({x: self.joined(x, hub, op.nodes) for x in inputs})
 
+    def _holds_cache(self, tensor: Tensor) -> bool:
+        """A cache's codes must go from one call to the next untouched, whatever that costs."""
+        return any(self.groups.root(x) == self.groups.root(tensor) for x in self.caches)
+
     def joined(self, tensor: Tensor, hub: Tensor, nodes: tuple[str, ...]) -> Tensor:
         """Returns `tensor` on the hub's range: itself if it can share that, or else a copy."""
         own, shared = self.groups.range(tensor), self.groups.range(hub)
@@ -120,7 +126,8 @@ class _Sharing:
         else:
             # Sharing would cost the tensor's other readers more than one bit.
             span, whole = (self._spans.get(t.name, 0.0) for t in (tensor, hub))
-            can_share = not (is_busy and 0 < 2 * span < whole)
+            can_share = not (is_busy and 0 < 2 * span < whole) or self._holds_cache(tensor)
+        can_share &= own.bits == shared.bits
         if not can_share and self.groups.root(tensor) != self.groups.root(hub):
             tensor = self._copy(tensor, shared.bits, nodes)
         self.groups.merge(tensor, hub)
@@ -155,5 +162,7 @@ def share_ranges(
     for i in range(-lowered.states, 0):
         if results[i].is_real:
             results[i] = sharing.joined(results[i], lowered.inputs[i], (results[i].name,))
+    for cache, written in sharing.caches.items():
+        results = [sharing.joined(y, cache, (y.name,)) if y in written else y for y in results]
     lowered = dataclasses.replace(lowered, ops=tuple(sharing.ops), outputs=tuple(results))
     return lowered, *groups.numbered()

@@ -12,7 +12,17 @@ from graph_transforms.duplicates import merge_duplicates
 from graph_transforms.graph import Graph, Node, reachable
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
-from quantize.sources import batch_norm, closures, dead_code, safety, stateless, states, weights
+from quantize.sources import (
+    batch_norm,
+    closures,
+    dead_code,
+    run_time_indices,
+    safety,
+    stacked_caches,
+    stateless,
+    states,
+    weights,
+)
 from quantize.sources.source import Draft, Source, is_entry
 
 _LOOPS = closures.LOOPS | {"LoopCond"}
@@ -46,6 +56,11 @@ def simplify(draft: Draft, source: Source, *, may_be_frozen: bool) -> None:
     if is_frozen:
         weights.promote_weights(draft, results)
     merge_duplicates(graph)
+    inputs = [graph.nodes[end.tensor] for end in draft.inputs if end.tensor in graph.nodes]
+    if run_time_indices.make_exact(graph, inputs):
+        fold(graph)
+        merge_duplicates(graph)
+    stacked_caches.shorten_copies(graph)
     closures.name_functions_by_content(graph)
 
 
