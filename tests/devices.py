@@ -48,14 +48,13 @@ def first_difference_on_micro(file, *sample):
     return 0
 
 
-def ops_left_on_cpu(file):
-    """Compiles for ethos-u55-128, and returns the ops that did not go to the NPU."""
+def ops_left_on_cpu(file, target="ethos-u"):
+    """Compiles with Vela, and returns the ops that did not go to the NPU."""
+    npu = "ethos-u85-256" if target == "ethos-u85" else "ethos-u55-128"
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as log:
         path = pathlib.Path(folder, "model.tflite")
         path.write_bytes(file.content)
-        status = vela.main(
-            [str(path), "--accelerator-config=ethos-u55-128", "--output-dir", folder]
-        )
+        status = vela.main([str(path), f"--accelerator-config={npu}", "--output-dir", folder])
         assert status == 0, log.getvalue()
         compiled = File(path.with_name("model_vela.tflite").read_bytes())
     return [op for op in compiled.ops if op != "CUSTOM"]

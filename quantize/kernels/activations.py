@@ -12,20 +12,59 @@ from graph_transforms.graph import Node
 from quantize.ir.expressions import Evaluator, Expr, literal
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels.builder import Builder, constant, lowers
-from quantize.kernels.table import ACTIVATIONS, ONLY_8, RangeRule, by_width, row
+from quantize.kernels.table import (
+    ACTIVATIONS,
+    BELOW,
+    BOTH_SIDES,
+    ONLY_8,
+    Clipping,
+    RangeRule,
+    by_width,
+    row,
+)
 
 FOLLOWS, FIXED = RangeRule.FOLLOWS, RangeRule.FIXED
 _TINY = 1e-30  # Keeps roots and logarithms finite at zero, where the kernels saturate.
 
-row("RELU", tf.nn.relu, (2, 3), FOLLOWS, covers="Relu")
+row(
+    "RELU",
+    tf.nn.relu,
+    (2, 3),
+    FOLLOWS,
+    covers="Relu",
+    elementwise=True,
+    commutes_with_scale=True,
+    rectifies=True,
+)
 # tflite-micro's does not rescale.
-row("RELU6", tf.nn.relu6, (2, 3), FOLLOWS, covers="Relu6", rounds=True)
-row("RELU_N1_TO_1", ACTIVATIONS["RELU_N1_TO_1"], (1, 1), bits=ONLY_8)
+row(
+    "RELU6",
+    tf.nn.relu6,
+    (2, 3),
+    FOLLOWS,
+    covers="Relu6",
+    rounds=True,
+    elementwise=True,
+    commutes_with_scale=True,
+    rectifies=True,
+)
+row(
+    "RELU_N1_TO_1",
+    ACTIVATIONS["RELU_N1_TO_1"],
+    (1, 1),
+    bits=ONLY_8,
+    elementwise=True,
+    saturates=BOTH_SIDES,
+    clipping=Clipping.FREE_WHERE_FLAT,
+)
 row(
     "RELU_0_TO_1",
     lambda x: tf.clip_by_value(x, 0.0, 1.0),
     (1, 1),
     bits=ONLY_8,
+    elementwise=True,
+    saturates=BOTH_SIDES,
+    clipping=Clipping.FREE_WHERE_FLAT,
 )
 # At 16 bits a larger input scale overflows the multiplier.
 _GATE = {"rule": FIXED, "tolerance": (1, 16), "input_spans": (2.0**-8, 2.0**16)}
@@ -35,9 +74,23 @@ row(
     (2, 3),
     covers="Sigmoid",
     fixed=by_width((1 / 256, -128), (2.0**-15, 0)),
+    elementwise=True,
+    saturates=BOTH_SIDES,
+    takes_masks=True,
+    clipping=Clipping.FREE_WHERE_FLAT,
     **_GATE,
 )
-row("TANH", tf.tanh, (2, 3), covers="Tanh", fixed=by_width((1 / 128, 0), (2.0**-15, 0)), **_GATE)
+row(
+    "TANH",
+    tf.tanh,
+    (2, 3),
+    covers="Tanh",
+    fixed=by_width((1 / 128, 0), (2.0**-15, 0)),
+    elementwise=True,
+    saturates=BOTH_SIDES,
+    clipping=Clipping.FREE_WHERE_FLAT,
+    **_GATE,
+)
 
 _TABLE = {"interpolates": True, "tolerance": (1, 3)}
 row(
@@ -47,18 +100,66 @@ row(
     combines="sum",
     ratios=(0.0, 64.0),
     bits=ONLY_8,
+    elementwise=True,
+    clipping=Clipping.FREE_WHERE_FLAT,
+    rectifies=True,
 )
-row("ELU", tf.nn.elu, (1, 1), bits=ONLY_8)
-row("GELU", tf.nn.gelu, (2, 2), options="Gelu", **_TABLE)
-row("LEAKY_RELU", tf.nn.leaky_relu, (1, 2), options="LeakyRelu")
-row("PRELU", lambda x, slope: tf.nn.relu(x) - slope * tf.nn.relu(-x), (1, 1), bits=ONLY_8)
-row("ABS", tf.abs, (2, 3), covers="Abs", version=lambda op: 5 * op.reads("int32"))
-row("EXP", tf.exp, (2, 2), **_TABLE)
+row(
+    "ELU",
+    tf.nn.elu,
+    (1, 1),
+    bits=ONLY_8,
+    elementwise=True,
+    saturates=BELOW,
+    clipping=Clipping.FREE_WHERE_FLAT,
+)
+row(
+    "GELU",
+    tf.nn.gelu,
+    (2, 2),
+    options="Gelu",
+    elementwise=True,
+    clipping=Clipping.FREE_WHERE_FLAT,
+    rectifies=True,
+    **_TABLE,
+)
+row(
+    "LEAKY_RELU",
+    tf.nn.leaky_relu,
+    (1, 2),
+    options="LeakyRelu",
+    elementwise=True,
+    commutes_with_scale=True,
+    clipping=Clipping.TOLERATED,
+    rectifies=True,
+)
+row(
+    "PRELU",
+    lambda x, slope: tf.nn.relu(x) - slope * tf.nn.relu(-x),
+    (1, 1),
+    bits=ONLY_8,
+    elementwise=True,
+    commutes_with_scale=True,
+    clipping=Clipping.TOLERATED,
+    rectifies=True,
+)
+row(
+    "ABS",
+    tf.abs,
+    (2, 3),
+    covers="Abs",
+    version=lambda op: 5 * op.reads("int32"),
+    elementwise=True,
+    commutes_with_scale=True,
+    clipping=Clipping.TOLERATED,
+)
+row("EXP", tf.exp, (2, 2), elementwise=True, saturates=BELOW, takes_masks=True, **_TABLE)
 row(
     "LOG",
     lambda x: tf.math.log(tf.maximum(x, _TINY)),
     (2, 2),
     undefined=-32768,
+    elementwise=True,
     **_TABLE,
 )
 row(
@@ -67,6 +168,7 @@ row(
     (2, 3),
     covers="Rsqrt",
     undefined=32767,
+    elementwise=True,
     **_TABLE,
 )
 
@@ -81,7 +183,7 @@ def _look_up(x: tf.Tensor, function: Expr) -> tf.Tensor:
 
 
 # Any function of "x", as a GATHER from a table of its 256 results.
-row("LOOKUP", _look_up, (1, 1), bits=ONLY_8)
+row("LOOKUP", _look_up, (1, 1), bits=ONLY_8, elementwise=True)
 
 
 @lowers("LeakyRelu")
@@ -130,6 +232,7 @@ row(
     fixed=_trained_grid,
     only_width=lambda op: op.attrs["bits"],
     rounds=True,
+    written_as="",
 )
 
 
@@ -152,7 +255,14 @@ def _fake_quant(node: Node, b: Builder) -> Tensor:
     return b.emit("FAKE_QUANT", b.tensor(node.inputs[0]), low=low, high=high, bits=bits)
 
 
-row("QUANTIZE", lambda x: x, (1, 1), version=lambda op: 2 * (op.outputs[0].dtype == "int16"))
+row(
+    "QUANTIZE",
+    lambda x: x,
+    (1, 1),
+    version=lambda op: 2 * (op.outputs[0].dtype == "int16"),
+    elementwise=True,
+    clipping=Clipping.TOLERATED,
+)
 
 
 def _dequantize_version(op: Any) -> int:
@@ -161,4 +271,4 @@ def _dequantize_version(op: Any) -> int:
     return versions.get(x.dtype) or 5 * (x.is_quantized and len(x.scale) > 1)
 
 
-row("DEQUANTIZE", lambda x: x, (2, 3), version=_dequantize_version)
+row("DEQUANTIZE", lambda x: x, (2, 3), version=_dequantize_version, elementwise=True)

@@ -15,17 +15,28 @@ from quantize.ir.expressions import Expr, call, literal
 from quantize.ir.ops import Operand, Tensor
 from quantize.kernels import linear, signs
 from quantize.kernels.builder import Builder, Claim, lowers, recognises, shape_of
-from quantize.kernels.table import ONLY_8, RangeRule, row
+from quantize.kernels.table import ONLY_8, Clipping, RangeRule, row
 
 # Past 64, a sum can wrap round in the built-in kernel's 16-bit lanes.
 _SUM = {"fuses": True, "combines": "sum", "ratios": (2.0**-10, 64.0)}
-row("ADD", tf.add, (2, 3), options="Add", version=lambda op: 4 * op.reads("int64"), **_SUM)
+row(
+    "ADD",
+    tf.add,
+    (2, 3),
+    options="Add",
+    version=lambda op: 4 * op.reads("int64"),
+    elementwise=True,
+    clipping=Clipping.TOLERATED,
+    **_SUM,
+)
 row(
     "SUB",
     tf.subtract,
     (2, 5),
     options="Sub",
     version=lambda op: 4 if op.reads("int64") else 3 * (op.rank > 4),
+    elementwise=True,
+    clipping=Clipping.TOLERATED,
     **_SUM,
 )
 
@@ -45,19 +56,22 @@ row(
     combines="product",
     ratios=(2.0**-16, 256.0),
     version=_mul_version,
+    elementwise=True,
+    clipping=Clipping.TOLERATED,
 )
 row(
     "SQUARED_DIFFERENCE",
     tf.math.squared_difference,
     (2, 2),
     bits=ONLY_8,
+    elementwise=True,
 )
 _EXTREME = {"rule": RangeRule.SHARED, "version": lambda op: 3 * (op.rank > 4)}
-row("MAXIMUM", tf.maximum, (2, 4), covers="Maximum", **_EXTREME)
-row("MINIMUM", tf.minimum, (2, 4), covers="Minimum", **_EXTREME)
+row("MAXIMUM", tf.maximum, (2, 4), covers="Maximum", elementwise=True, **_EXTREME)
+row("MINIMUM", tf.minimum, (2, 4), covers="Minimum", elementwise=True, **_EXTREME)
 # These two are for indices: they have no quantized form.
-row("FLOOR_DIV", tf.math.floordiv, (1, 1))
-row("FLOOR_MOD", tf.math.floormod, (1, 1))
+row("FLOOR_DIV", tf.math.floordiv, (1, 1), elementwise=True)
+row("FLOOR_MOD", tf.math.floormod, (1, 1), elementwise=True)
 
 
 def _binary(b: Builder, node: Node, kernel: str, x: Operand, y: Operand) -> Tensor:

@@ -18,10 +18,9 @@ from quantize.ir.ops import Tensor
 from quantize.kernels import layout
 from quantize.kernels.builder import Builder, Claim, known, lowers, recognises, shape_of
 from quantize.kernels.linear import RESCALE, Epilogue, absorb_epilogue
-from quantize.kernels.table import ONLY_8, Weights, row
+from quantize.kernels.table import Clipping, Weights, row
 
 Padding = str | Sequence[Sequence[int]]
-_PACKED = {"litert": ONLY_8, "tflite-micro": ONLY_8}
 
 
 def _windowed(
@@ -101,9 +100,10 @@ row(
     _conv,
     (3, 4),
     options="Conv2D",
-    weights=Weights((3, 0, 1, 2), _PACKED),
+    weights=Weights((3, 0, 1, 2)),
     fuses=True,
     version=lambda op: 7 if op.is_packed else 6 if op.attrs["groups"] > 1 else 5 * _is_dynamic(op),
+    clipping=Clipping.TOLERATED,
     **RESCALE,
 )
 row(
@@ -111,9 +111,10 @@ row(
     _depthwise,
     (3, 5),
     options="DepthwiseConv2D",
-    weights=Weights((2, 0, 1, 3), _PACKED),
+    weights=Weights((2, 0, 1, 3)),
     fuses=True,
     version=lambda op: 7 * op.is_packed,
+    clipping=Clipping.TOLERATED,
     **RESCALE,
 )
 row(
@@ -125,6 +126,7 @@ row(
     fuses=True,
     order=(3, 1, 0, 2),
     version=lambda op: 4 if op.activation else 3,
+    clipping=Clipping.TOLERATED,
     **RESCALE,
 )
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node
-from quantize.ir.builder import Declined, product
+from quantize.ir.builder import Declined
 from quantize.ir.expressions import call, literal, vector
 from quantize.ir.ops import Operand, Tensor
 from quantize.kernels.builder import Builder, constant, known, lowers, shape_of
@@ -18,7 +18,7 @@ from quantize.kernels.table import RangeRule, row
 FOLLOWS, SHARED = RangeRule.FOLLOWS, RangeRule.SHARED
 
 # It writes no op. With `in_place`, the graph's own nodes stay, so that dropout acts in training.
-row("IDENTITY", lambda x, in_place=False: x, (1, 1), FOLLOWS)
+row("IDENTITY", lambda x, in_place=False: x, (1, 1), FOLLOWS, only_reshapes=True, written_as="")
 
 
 @lowers("Identity|StopGradient|PreventGradient|Snapshot|CheckNumerics|EnsureShape")
@@ -31,14 +31,15 @@ def _identity_n(node: Node, b: Builder) -> list[Tensor]:
     return [b.emit("IDENTITY", b.tensor(value)) for value in node.inputs]
 
 
-row("RESHAPE", tf.reshape, (1, 1), FOLLOWS, covers="Reshape")
-row("EXPAND_DIMS", tf.expand_dims, (1, 1), FOLLOWS, covers="ExpandDims")
+row("RESHAPE", tf.reshape, (1, 1), FOLLOWS, covers="Reshape", only_reshapes=True)
+row("EXPAND_DIMS", tf.expand_dims, (1, 1), FOLLOWS, covers="ExpandDims", only_reshapes=True)
 row(
     "SQUEEZE",
     lambda x, squeeze_dims: tf.squeeze(x, squeeze_dims),
     (1, 1),
     FOLLOWS,
     options="Squeeze",
+    only_reshapes=True,
 )
 
 
@@ -73,6 +74,7 @@ row(
     FOLLOWS,
     covers="Slice",
     version=lambda op: 5 * (op.rank > 4),
+    commutes_with_scale=True,
 )
 row(
     "STRIDED_SLICE",
@@ -110,11 +112,6 @@ def _strided_slice(node: Node, b: Builder) -> Tensor:
     whole = [count] * (x.rank - (count - len(new) - (dots < count)))
     entries = [*range(dots), *whole, *range(dots + 1, count)]
     per_axis = [i for i in entries if i not in new]
-    # The small targets slice 4 axes, so last axes that are taken whole go through as one.
-    is_merged = x.rank > 4 >= b.target.max_ranks["STRIDED_SLICE"] and set(per_axis[3:]) == {count}
-    if is_merged:
-        sizes, per_axis = b.sizes(x), per_axis[:4]
-        x = b.reshape(x, [*sizes[:3], product(sizes[3:])])
     bounds = [
         call("gather", call("concat", b.index(value, "slice"), [default]), per_axis)
         for value, default in zip(node.inputs[1:], (0, 0, 1))
@@ -132,13 +129,7 @@ def _strided_slice(node: Node, b: Builder) -> Tensor:
         raise Declined(f"on {b.target.name}, a slice's strides are positive")
     result = [i for i in entries if i == count or i in new or not is_set("shrink_axis", i)]
     shape = tuple(size for i, size in zip(result, shape_of(node.output())) if i not in new)
-    if is_merged:
-        y = b.emit(
-            "STRIDED_SLICE", x, *bounds, shape=(*shape[: 3 - len(sizes)], x.shape[3]), **masks
-        )
-        y = b.reshape(y, [*b.sizes(y)[:-1], *sizes[3:]])
-    else:
-        y = b.emit("STRIDED_SLICE", x, *bounds, shape=shape, **masks)
+    y = b.emit("STRIDED_SLICE", x, *bounds, shape=shape, **masks)
     for axis, i in enumerate(result):
         y = expand_dims(b, y, axis) if i in new else y
     return y
@@ -231,11 +222,11 @@ def _pad_version(op: Any) -> int:
 
 
 _PAD = {"version": _pad_version}
-row("PAD", tf.pad, (2, 3), FOLLOWS, covers="Pad", **_PAD)
+row("PAD", tf.pad, (2, 3), FOLLOWS, covers="Pad", commutes_with_scale=True, **_PAD)
 row(
     "PADV2", lambda x, amounts, value: tf.pad(x, amounts, "CONSTANT", value), (2, 3), SHARED, **_PAD
 )
-row("MIRROR_PAD", tf.pad, (2, 3), FOLLOWS, options="MirrorPad")
+row("MIRROR_PAD", tf.pad, (2, 3), FOLLOWS, options="MirrorPad", commutes_with_scale=True)
 
 
 def pad(b: Builder, x: Tensor, amounts: Sequence[Sequence[int]]) -> Tensor:
@@ -314,8 +305,9 @@ row(
     SHARED,
     options="Gather",
     version=lambda op: 5 if op.attrs["batch_dims"] else 3 * op.reads("bool"),
+    gathers=True,
 )
-row("GATHER_ND", tf.gather_nd, (1, 3), SHARED)
+row("GATHER_ND", tf.gather_nd, (1, 3), SHARED, gathers=True)
 
 
 @lowers("GatherV2|Gather")

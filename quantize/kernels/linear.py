@@ -15,7 +15,7 @@ from quantize.ir.builder import Declined
 from quantize.ir.expressions import Expr, call, named
 from quantize.ir.ops import Operand, Tensor
 from quantize.kernels.builder import LOWERINGS, Builder, known, lowers, shape_of
-from quantize.kernels.table import BOTH, ONLY_8, Weights, row
+from quantize.kernels.table import Clipping, Weights, row
 
 # XNNPACK refuses a larger rescale, and the other kernels flush a smaller one to zero.
 RESCALE = {"combines": "product", "ratios": (2.0**-31, 256.0)}
@@ -163,9 +163,10 @@ row(
     _fully_connected,
     (4, 7),
     options="FullyConnected",
-    weights=Weights((1, 0), {"litert": BOTH, "tflite-micro": ONLY_8}, ("tflite-micro",), True),
+    weights=Weights((1, 0), delegates_packed=True),
     fuses=True,
     version=_fully_connected_version,
+    clipping=Clipping.TOLERATED,
     **RESCALE,
 )
 
@@ -193,6 +194,7 @@ row(
     _batch_matmul,
     (2, 3),
     options="BatchMatMul",
+    clipping=Clipping.TOLERATED,
     **RESCALE,
 )
 
@@ -200,8 +202,6 @@ row(
 def batch_matmul(
     b: Builder, x: Operand, y: Operand, shape: Any, adj_x: bool = False, adj_y: bool = False
 ) -> Tensor:
-    if len(shape) > 5:
-        raise Declined("LiteRT multiplies tensors of at most 5 axes")
     return b.emit("BATCH_MATMUL", x, y, shape=shape, adj_x=adj_x, adj_y=adj_y)
 
 

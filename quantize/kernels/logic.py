@@ -14,18 +14,18 @@ from quantize.kernels import layout
 from quantize.kernels.builder import Builder, Claim, Region, constant, lowers, recognises, shape_of
 from quantize.kernels.table import ONLY_8, RangeRule, row
 
-# The kernels compare exactly only where both sides have one scale.
-_COMPARES = {"rule": RangeRule.SHARED, "bits": ONLY_8}
+# With one scale for both sides, comparing their codes is exact.
+_COMPARES = {"rule": RangeRule.SHARED, "elementwise": True, "bits": ONLY_8}
 row("GREATER", tf.greater, (2, 2), covers="Greater", **_COMPARES)
 row("GREATER_EQUAL", tf.greater_equal, (2, 2), covers="GreaterEqual", **_COMPARES)
 row("LESS", tf.less, (2, 2), covers="Less", **_COMPARES)
 row("LESS_EQUAL", tf.less_equal, (2, 2), covers="LessEqual", **_COMPARES)
 row("EQUAL", tf.equal, (2, 2), covers="Equal", **_COMPARES)
 row("NOT_EQUAL", tf.not_equal, (2, 2), covers="NotEqual", **_COMPARES)
-row("LOGICAL_AND", tf.logical_and, (1, 1), covers="LogicalAnd")
-row("LOGICAL_OR", tf.logical_or, (1, 1), covers="LogicalOr")
-row("LOGICAL_NOT", tf.logical_not, (1, 1), covers="LogicalNot")
-row("SELECT_V2", tf.where, (1, 1), RangeRule.SHARED)
+row("LOGICAL_AND", tf.logical_and, (1, 1), covers="LogicalAnd", elementwise=True)
+row("LOGICAL_OR", tf.logical_or, (1, 1), covers="LogicalOr", elementwise=True)
+row("LOGICAL_NOT", tf.logical_not, (1, 1), covers="LogicalNot", elementwise=True)
+row("SELECT_V2", tf.where, (1, 1), RangeRule.SHARED, elementwise=True)
 
 
 row(
@@ -34,6 +34,7 @@ row(
     (1, 1),
     version=lambda op: 3 * op.reads("int8"),
     only_width=lambda planned: 16 if planned.tensors[0].is_real else None,
+    elementwise=True,
 )
 
 
@@ -84,6 +85,7 @@ row(
     RangeRule.FIXED,
     fixed=_integer_grid,
     only_width=lambda op: None if op.tensors[0].dtype == "uint8" else 16,
+    elementwise=True,
 )
 
 

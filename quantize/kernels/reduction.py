@@ -16,7 +16,7 @@ from quantize.ir.ops import Tensor
 from quantize.kernels import layout, linear
 from quantize.kernels.builder import Builder, constant, known, lowers
 from quantize.kernels.convolution import spatial, window_counts
-from quantize.kernels.table import ONLY_8, RangeRule, row
+from quantize.kernels.table import ABOVE, BELOW, ONLY_8, Clipping, RangeRule, row
 
 FOLLOWS = RangeRule.FOLLOWS
 
@@ -35,6 +35,9 @@ row(
     (2, 3),
     FOLLOWS,
     options="Pool2D",
+    commutes_with_scale=True,
+    takes_masks=True,
+    clipping=Clipping.MAKES_TIES,
 )
 row(
     "AVERAGE_POOL_2D",
@@ -44,6 +47,7 @@ row(
     options="Pool2D",
     rounds=True,
     ties_outwards=True,
+    commutes_with_scale=True,
 )
 
 
@@ -100,12 +104,21 @@ def _reducer(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 
 
 _SUMS = {"options": "Reducer", "combines": "sum", "ratios": (2.0**-16, 256.0)}
-row("MEAN", _reducer(tf.reduce_mean), (2, 3), **_SUMS)
-row("SUM", _reducer(tf.reduce_sum), (2, 2), **_SUMS)
-row("REDUCE_MAX", _reducer(tf.reduce_max), (2, 3), FOLLOWS, options="Reducer")
-row("REDUCE_MIN", _reducer(tf.reduce_min), (2, 3), FOLLOWS, options="Reducer")
-row("REDUCE_ANY", _reducer(tf.reduce_any), (1, 1), options="Reducer")
-row("REDUCE_ALL", _reducer(tf.reduce_all), (1, 1), options="Reducer")
+row("MEAN", _reducer(tf.reduce_mean), (2, 3), reduces=True, clipping=Clipping.TOLERATED, **_SUMS)
+row("SUM", _reducer(tf.reduce_sum), (2, 2), reduces=True, clipping=Clipping.TOLERATED, **_SUMS)
+row(
+    "REDUCE_MAX",
+    _reducer(tf.reduce_max),
+    (2, 3),
+    FOLLOWS,
+    options="Reducer",
+    reduces=True,
+    takes_masks=True,
+    clipping=Clipping.MAKES_TIES,
+)
+row("REDUCE_MIN", _reducer(tf.reduce_min), (2, 3), FOLLOWS, options="Reducer", reduces=True)
+row("REDUCE_ANY", _reducer(tf.reduce_any), (1, 1), options="Reducer", reduces=True)
+row("REDUCE_ALL", _reducer(tf.reduce_all), (1, 1), options="Reducer", reduces=True)
 
 
 def reduce(
@@ -191,8 +204,11 @@ row(
     (2, 2),
     options="ArgMax",
     bits=ONLY_8,
+    saturates=BELOW,
+    takes_masks=True,
+    clipping=Clipping.MAKES_TIES,
 )
-row("ARG_MIN", _arg(tf.argmin), (2, 2), options="ArgMin", bits=ONLY_8)
+row("ARG_MIN", _arg(tf.argmin), (2, 2), options="ArgMin", bits=ONLY_8, saturates=ABOVE)
 
 
 @lowers("ArgMax|ArgMin")
@@ -210,6 +226,7 @@ row(
     lambda x, k: tuple(tf.math.top_k(x, k)),
     (2, 3),
     FOLLOWS,
+    clipping=Clipping.MAKES_TIES,
 )
 
 

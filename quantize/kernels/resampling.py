@@ -45,6 +45,7 @@ row(
     FOLLOWS,
     options="ResizeNearestNeighbor",
     version=lambda op: 3 * any(op.attrs.values()),
+    commutes_with_scale=True,
 )
 row(
     "RESIZE_BILINEAR",
@@ -55,6 +56,7 @@ row(
     rounds=True,
     builtin_attrs={"fixed_point": True},
     version=lambda op: 3 * op.attrs["half_pixel_centers"],
+    commutes_with_scale=True,
 )
 
 

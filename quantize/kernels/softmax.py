@@ -13,7 +13,7 @@ from quantize.ir.builder import product
 from quantize.ir.ops import Tensor
 from quantize.kernels.builder import Builder, Claim, lowers, recognises
 from quantize.kernels.reduction import reduce
-from quantize.kernels.table import ONLY_8, RangeRule, by_width, row
+from quantize.kernels.table import BELOW, ONLY_8, RangeRule, by_width, row
 
 MASK_MARGIN = 10.0  # Masked logits land this far below the others: e^-10 rounds to nothing.
 # Below this span the kernels' multiplier underflows, and they abort the process.
@@ -35,6 +35,8 @@ row(
     options="Softmax",
     fixed=by_width((1 / 256, -128), (2.0**-15, 0)),
     tolerance=(1, 48),
+    saturates=BELOW,
+    takes_masks=True,
     **_LOGITS,
 )
 row(
@@ -43,6 +45,8 @@ row(
     (2, 2),
     bits=ONLY_8,
     fixed=lambda op: (1 / 16, 127),
+    saturates=BELOW,
+    takes_masks=True,
     **_LOGITS,
 )
 

@@ -31,14 +31,23 @@ class RangeRule(enum.Enum):
     FIXED = "fixed"
 
 
+class Clipping(enum.Enum):
+    """What it costs a kernel if its input's range leaves out a few extreme values."""
+
+    HARMFUL = enum.auto()  # As for a root or a comparison.
+    MAKES_TIES = enum.auto()  # It picks the largest values, and clipped ones are all equal.
+    TOLERATED = enum.auto()  # A clipped value is an error like any other.
+    FREE_WHERE_FLAT = enum.auto()  # Tolerated, and free on a side where the function is flat.
+
+
+BELOW, ABOVE, BOTH_SIDES = (-1,), (1,), (-1, 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Weights:
     """How the file stores weights that an op holds with their output channels last."""
 
     permutation: tuple[int, ...]
-    # For each target, the activation widths at which it reads packed 4-bit weights correctly.
-    packed: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    packs_per_tensor: tuple[str, ...] = ()  # Targets that read packed weights with one scale only.
     delegates_packed: bool = False  # Whether XNNPACK takes the op with packed weights.
 
     def is_packed(self, op: Op, target: str) -> bool:
@@ -67,6 +76,22 @@ class Kernel:
     bits: tuple[int, ...] = BOTH  # The activation widths at which the operator is defined.
     weights: Weights | None = None
     fuses: bool = False  # Whether it takes a fused activation.
+    written_as: str | None = None  # The builtin operator if it has another name, or "" for none.
+
+    # What kind of function it is.
+    elementwise: bool = False  # Of operands that broadcast against each other.
+    only_reshapes: bool = False  # The same values, in the same order.
+    reduces: bool = False  # Over the axes that its second operand lists.
+    gathers: bool = False  # From its first operand, at the indices in its second.
+    rectifies: bool = False  # It passes positive values on, and damps negative ones.
+    # Whether a positive scale for each channel of the input comes out as the same on the output.
+    commutes_with_scale: bool = False
+    # The sides on which one value far beyond the rest is as good as another.
+    saturates: tuple[int, ...] = ()
+    takes_masks: bool = False  # Whether models hide values from it by making them very negative.
+    clipping: Clipping = Clipping.HARMFUL
+
+    # How it rounds, and what that asks of scales.
     # The output's (scale, zero point), for kernels that dictate it.
     fixed: Callable[[Op], tuple[float, int]] | None = None
     # Whether results fall between the levels of a range that the input shares.
@@ -98,6 +123,10 @@ class Kernel:
     def greatest_ratio(self, bits: int) -> float:
         """A product of two 16-bit codes leaves MUL no room to scale up in 32 bits."""
         return 1.0 if self.name == "MUL" and bits == 16 else self.ratios[1]
+
+    @property
+    def tolerates_clipping(self) -> bool:
+        return self.clipping in (Clipping.TOLERATED, Clipping.FREE_WHERE_FLAT)
 
     @property
     def keeps_range(self) -> bool:

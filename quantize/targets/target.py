@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from quantize.ir.ops import Op
+    from quantize.litert.operators import Operator
 
 BOTH = (8, 16)
 ONLY_8 = (8,)
@@ -23,6 +24,32 @@ def literal_values(op: Op, slot: int) -> tuple[int, ...]:
     """Returns the numbers of an operand that lowering wrote out, such as a reduction's axes."""
     operand: Any = op.inputs[slot]
     return operand.payload[2] if operand.op == "literal" else ()
+
+
+class Release(NamedTuple):
+    package: str  # As pip knows it.
+    version: str
+    runtime_version: str  # TensorFlow's number for it, which `min_runtime_version` metadata uses.
+    # The operators' versions that it was the first to have.
+    operator_versions: Mapping[str, int] = {}
+
+    def __str__(self) -> str:
+        return f"{self.package} {self.version}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Defect:
+    """A form of a file's operators that a runtime refuses, or gets wrong."""
+
+    description: str
+    codes: frozenset[str] | None  # None stands for all operators.
+    applies: Callable[[Operator], object]
+    rewrite: str | None = None  # The function in `litert/legalize` that writes it another way.
+    fixed_in: str | None = None  # The version of the first release without the defect.
+
+
+def has_many_axes(op: Operator) -> bool:
+    return op.code != "RESHAPE" and max(len(t.shape) for t in (*op.inputs, *op.outputs)) > 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,10 +83,13 @@ class Target:
     has_row_products: bool = True  # Whether a BATCH_MATMUL of many single rows is quick.
     slices_backwards: bool = True
     pads_batches_with_zero_point: bool = True  # Else SPACE_TO_BATCH_ND pads with code 0.
-    max_ranks: Mapping[str, int] = field(default_factory=dict)
+    max_mean_axis: float = math.inf  # The longest axis that MEAN reduces.
+    max_rank: float = math.inf
 
     # For each kernel, why the runtime cannot run a use of it, or None if it can.
     objections: Mapping[str, Callable[[Op], str | None]] = field(default_factory=dict)
+    defects: tuple[Defect, ...] = ()  # The first that applies to an operator is dealt with first.
+    releases: tuple[Release, ...] = ()  # From the oldest that the target supports.
 
     def widths(self, kernel: str) -> tuple[int, ...]:
         if self.kernels is not None and kernel not in self.kernels:
@@ -74,7 +104,25 @@ class Target:
         return activation_bits in self.packed_weights.get(kernel, ())
 
     def objection(self, op: Op) -> str | None:
-        rank = max(x.rank for x in (*op.tensors, *op.outputs))
-        if rank > self.max_ranks.get(op.kernel, rank):
-            return f"{op.kernel} takes at most {self.max_ranks[op.kernel]} axes"
+        if max(x.rank for x in (*op.tensors, *op.outputs)) > self.max_rank:
+            return f"a tensor has at most {self.max_rank} axes"
         return self.objections[op.kernel](op) if op.kernel in self.objections else None
+
+    def defects_of(self, op: Operator) -> Iterator[Defect]:
+        """Float islands are the converter's work, and stay as it wrote them."""
+        for defect in () if op.tables else self.defects:
+            if (defect.codes is None or op.code in defect.codes) and defect.applies(op):
+                yield defect
+
+    def oldest_release(self, operators: Iterable[Operator]) -> Release | None:
+        """Returns the first release that has these operators, after the last to get one wrong."""
+        needed = set()
+        for op in operators:
+            needed.update(defect.fixed_in for defect in self.defects_of(op))
+            needed.update(
+                release.version
+                for release in self.releases
+                if release.operator_versions.get(op.code, math.inf) <= op.version
+            )
+        found = [release for release in self.releases if release.version in needed]
+        return found[-1] if found else next(iter(self.releases), None)

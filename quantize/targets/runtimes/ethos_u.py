@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from quantize.targets.runtimes import tflite_micro
-from quantize.targets.target import Target, literal_values, names
+from quantize.targets.target import Defect, Target, has_many_axes, literal_values, names
 
 if TYPE_CHECKING:
     from quantize.ir.ops import Op
+    from quantize.litert.operators import Operator
 
 _KERNELS = names("""
     ABS ADD ARG_MAX AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D ELU EXP
@@ -86,6 +87,24 @@ def _arg_max(op: Op) -> str | None:
     return None if fits else "argmax takes a last axis of up to 127"
 
 
+def _strides_outside_image(op: Operator) -> bool:
+    strides = op.inputs[3].data
+    return strides is not None and (strides[-1] != 1 or (len(strides) == 4 and strides[0] != 1))
+
+
+_DEFECTS = (
+    Defect("most operators take at most four axes", None, has_many_axes, "fewer_axes"),
+    Defect(
+        "a slice has strides over height and width only",
+        names("STRIDED_SLICE"),
+        _strides_outside_image,
+        "slice_each_axis",
+    ),
+    Defect(
+        "there is no BROADCAST_TO", names("BROADCAST_TO"), lambda op: True, "broadcast_by_tiling"
+    ),
+)
+
 TARGET = Target(
     name="ethos-u",
     kernels=_KERNELS,
@@ -100,7 +119,8 @@ TARGET = Target(
     averages_one_image=True,
     has_row_products=False,
     slices_backwards=False,
-    max_ranks=tflite_micro.TARGET.max_ranks,
+    max_mean_axis=4095,
+    max_rank=6,
     objections={
         "CONV_2D": _stride,
         "DEPTHWISE_CONV_2D": _stride,
@@ -111,4 +131,5 @@ TARGET = Target(
         "RESIZE_NEAREST_NEIGHBOR": _resize,
         "ARG_MAX": _arg_max,
     },
+    defects=_DEFECTS,
 )

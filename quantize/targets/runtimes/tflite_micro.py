@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from quantize.targets.target import ONLY_8, Target, names
+from quantize.targets.runtimes import litert
+from quantize.targets.target import ONLY_8, Defect, Target, has_many_axes, names
 
 if TYPE_CHECKING:
     from quantize.ir.ops import Op
+    from quantize.litert.operators import Operator
 
 _KERNELS = names("""
     ABS ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_TO CAST
@@ -54,6 +56,56 @@ def _cast(op: Op) -> str | None:
     return f"CAST does not write {dtype}; use int32" if dtype in ("uint8", "int64") else None
 
 
+def _misplaces_rows(op: Operator) -> bool:
+    (height, _), (stride, _) = op.windows, op.strides
+    overhang = (op.inputs[2].shape[1] - 1) * stride + height - op.outputs[0].shape[1]
+    return not op.is_wide and op.attrs["padding"] == "SAME" and max(overhang, 0) // 2 % stride > 0
+
+
+def _needs_activation(op: Operator) -> bool:
+    """Says whether the result can hold values that its fused activation must clip."""
+    (y,) = op.outputs
+    if not (op.activation and y.is_quantized):
+        return False
+    is_capped = op.activation == "RELU" or 255 * y.scale[0] <= 6.001
+    return not (y.zero_point == -128 and is_capped)
+
+
+_DEFECTS = (
+    litert.INEXACT_COMPARISON,
+    Defect(
+        "CMSIS-NN refuses per-channel scales in a 16-bit dense layer, and ESP-NN ignores them",
+        names("FULLY_CONNECTED"),
+        lambda op: op.is_wide and op.is_per_channel,
+        "dense_as_convolution",
+    ),
+    Defect(
+        "CMSIS-NN aborts on a dense layer of over four axes, or of over two with one scale",
+        names("FULLY_CONNECTED"),
+        lambda op: not 2 <= len(op.outputs[0].shape) <= (4 if op.is_per_channel else 2),
+        "dense_on_rows",
+    ),
+    Defect("most operators take at most four axes", None, has_many_axes, "fewer_axes"),
+    Defect(
+        "ESP-NN aborts on a grouped convolution, and CMSIS-NN is right only at 8 bits",
+        names("CONV_2D"),
+        lambda op: op.attrs["groups"] > 1,
+        "convolution_for_each_group",
+    ),
+    Defect(
+        "CMSIS-NN ignores a transposed convolution's fused activation",
+        names("TRANSPOSE_CONV"),
+        _needs_activation,
+        "activation_apart",
+    ),
+    Defect(
+        "CMSIS-NN misplaces a transposed convolution's rows unless the stride divides the padding",
+        names("TRANSPOSE_CONV"),
+        _misplaces_rows,
+        "cropped_afterwards",
+    ),
+)
+
 TARGET = Target(
     name="tflite-micro",
     kernels=_KERNELS,
@@ -65,6 +117,7 @@ TARGET = Target(
     packs_per_tensor=names("FULLY_CONNECTED"),
     max_concatenated=10,
     pads_batches_with_zero_point=False,
-    max_ranks={"TRANSPOSE": 5, "SLICE": 5, "STRIDED_SLICE": 4, "PAD": 4, "PADV2": 4},
+    max_rank=6,
     objections={"CAST": _cast},
+    defects=_DEFECTS,
 )
