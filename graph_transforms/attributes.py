@@ -8,23 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework import attr_value_pb2, op_def_pb2
-from tensorflow.python.framework import op_def_registry
 
 from graph_transforms.errors import GraphError
 from graph_transforms.files import MAX_PROTO_BYTES
+from graph_transforms.tf_internals import op_def as op_def
 
-AttrValue: TypeAlias = attr_value_pb2.AttrValue
+AttrValue: TypeAlias = tf.compat.v1.AttrValue
 Shape = tuple[int | None, ...]
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
 PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _FILE_OPS = frozenset({"ReadFile", "WriteFile", "MatchingFiles", "ImmutableConst"})
-
-
-def op_def(op: str) -> op_def_pb2.OpDef | None:
-    """Returns the registered definition of an op type."""
-    return op_def_registry.get(op)
 
 
 @functools.cache
@@ -136,7 +130,7 @@ def _field(value: Any) -> tuple[str, Any]:
         return "shape", value.as_proto()
     if isinstance(value, np.ndarray):
         return "tensor", tf.make_tensor_proto(value, dtype_of(value))
-    if isinstance(value, attr_value_pb2.NameAttrList):
+    if isinstance(value, tf.compat.v1.NameAttrList):
         return "func", value
     raise TypeError(f"A {type(value).__name__} cannot be a node attribute.")
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.training import checkpoint_state_pb2
 
 from graph_transforms.control_flow import inline_calls
 from graph_transforms.errors import GraphError
 from graph_transforms.files import PathLike, read_message, user_path
 from graph_transforms.graph import Graph, Node, Value
+from graph_transforms.tf_internals import CheckpointState
 
 VARIABLE_OPS = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 _SLICE_MARK = "\0"
@@ -32,7 +32,7 @@ def find(path: pathlib.Path) -> pathlib.Path | None:
         return prefix if is_part or (has_parts and not is_graph) else None
     prefixes = [file.with_suffix("") for file in sorted(path.glob("*.index"))]
     if len(prefixes) > 1 and (path / "checkpoint").is_file():
-        state = checkpoint_state_pb2.CheckpointState()
+        state = CheckpointState()
         read_message(path / "checkpoint", state, "model_checkpoint_path")
         # The recorded path is often that of the machine that trained it.
         latest = pathlib.PureWindowsPath(state.model_checkpoint_path).name
@@ -41,6 +41,11 @@ def find(path: pathlib.Path) -> pathlib.Path | None:
         names = [prefix.name for prefix in prefixes]
         raise GraphError(f"{path} holds several checkpoints. Add one of {names} to the path.")
     return prefixes[0] if prefixes else None
+
+
+def sliced_key(name: str, part: str) -> str:
+    """Returns the key for a variable, or for one partition of it as a Saver describes that."""
+    return name + _SLICE_MARK + part if part else name
 
 
 def checkpoint_keys(graph: Graph) -> dict[str, str]:
@@ -54,7 +59,7 @@ def checkpoint_keys(graph: Graph) -> dict[str, str]:
                 names, parts = (operand.constant for operand in value.node.inputs[1:])
                 if names is not None and parts is not None:
                     name, part = names[value.index].decode(), parts[value.index].decode()
-                    keys[variable.node.name] = name + _SLICE_MARK + part if part else name
+                    keys[variable.node.name] = sliced_key(name, part)
     return keys
 
 

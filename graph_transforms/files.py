@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from graph_transforms.errors import GraphError
 
 if TYPE_CHECKING:
-    from graph_transforms.graph import GraphDef
+    from tensorflow.compat.v1 import GraphDef
 
 PathLike = str | os.PathLike[str]
 MAX_PROTO_BYTES = 2**31 - 1
@@ -70,9 +70,9 @@ def read_message(path: PathLike, message: Any, field: str) -> Any:
 
 def read_graph(path: PathLike) -> GraphDef:
     """Reads a binary or text GraphDef."""
-    from graph_transforms.graph import GraphDef
+    import tensorflow as tf  # Commands that only write a file start without it.
 
-    graph_def = read_message(path, GraphDef(), "node")
+    graph_def = read_message(path, tf.compat.v1.GraphDef(), "node")
     if not all(node.name and node.op for node in graph_def.node):
         raise GraphError(f"{path} is not a GraphDef: it has a node without a name or an op.")
     return graph_def

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 
-from graph_transforms import attributes, checkpoints, control_flow, files
+from graph_transforms import attributes, checkpoints, control_flow, files, tf_internals
 from graph_transforms.errors import GraphError
 from graph_transforms.graph import Graph, GraphDef, Node, parse_input
 
@@ -92,7 +91,7 @@ def find_saved_model(path: pathlib.Path) -> pathlib.Path | None:
 
 def read_serving_graph(file: pathlib.Path) -> Any:
     """Returns the MetaGraphDef of a SavedModel that is meant for serving."""
-    metas = files.read_message(file, saved_model_pb2.SavedModel(), "meta_graphs").meta_graphs
+    metas = files.read_message(file, tf_internals.SavedModel(), "meta_graphs").meta_graphs
     return min(metas, key=lambda m: ("serve" not in (tags := m.meta_info_def.tags), len(tags)))
 
 
