@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from graph_transforms.attributes import Shape
 from graph_transforms.errors import GraphError
-from graph_transforms.graph import Graph, Node, Value, reachable
+from graph_transforms.graph import Graph, Node, Value, parse_input, reachable
 
 # Before this GraphDef version, a placeholder's scalar shape stood for an unknown one.
 _SCALAR_PLACEHOLDER_VERSION = 22
@@ -20,6 +20,17 @@ def _allow_scalar_placeholders(graph: Graph) -> None:
         for node in graph:
             if node.op == "Placeholder" and node.attr("shape") == ():
                 node.set_attr("shape", tf.TensorShape(None))
+
+
+def follow(graph: Graph, name: str) -> str:
+    """Returns the name under which an input is fed, which an earlier `cut` may have changed."""
+    node, port = parse_input(name)
+    own, fed = graph.nodes.get(node), graph.nodes.get(f"{node}_{port}")
+    if own is None:
+        is_cut = port > 0
+    else:
+        is_cut = not graph.value(name).uses and (port > 0 or own.op != "Placeholder")
+    return fed.name if fed and fed.op == "Placeholder" and is_cut else name
 
 
 def cut(graph: Graph, inputs: Mapping[str, tuple[tf.DType, Shape | None]]) -> list[Value]:

@@ -11,6 +11,7 @@ from typing import Any
 from graph_transforms import (
     attributes,
     collector,
+    cutting,
     editing,
     recipes,
     registry,
@@ -104,6 +105,7 @@ def run(
 ) -> GraphDef:
     """Applies planned calls, and returns a new GraphDef."""
     graph = Graph(graph_def)
+    inputs = [cutting.follow(graph, name) for name in inputs]
     unseen = [*inputs, *outputs]
     for position in range(len(calls) + 1):
         if not any(call.transform.name in _NAME_MAKERS for call in calls[position:]):
@@ -113,6 +115,7 @@ def run(
             # Until every output is known, nothing may be pruned.
             known = () if set(unseen) & set(outputs) else _present(graph, outputs)
             graph = _run_call(graph, calls[position], _present(graph, inputs), known, explain)
+            inputs = [cutting.follow(graph, name) for name in inputs]
     editing.untangle_biases(graph)
     return graph.to_graph_def()
 

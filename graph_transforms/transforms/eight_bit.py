@@ -129,8 +129,17 @@ class _Quantizer:
             flat_shape = self.constant(f"{stem}/reshape_dims", np.array([-1], np.int32), value)
             axes = self.constant(f"{stem}/reduction_dims", np.array([0], np.int32), value)
             flat = graph.add("Reshape", f"{stem}/reshape", [value, flat_shape], T=tf.float32)
+            values = flat.output()
+            if not shapes.element_count(value.shape):
+                # The extremes of no values are infinite. The range holds zero in any case.
+                zero = self.constant(f"{stem}/zero", np.zeros(1, np.float32), value)
+                axis = self.constant(f"{stem}/axis", np.int32(0), value)
+                operands = [values, zero, axis]
+                values = graph.add(
+                    "ConcatV2", f"{stem}/padded", operands, T=tf.float32, N=2
+                ).output()
             ends = [
-                graph.add(op, f"{stem}/{op.lower()}", [flat.output(), axes], T=tf.float32).output()
+                graph.add(op, f"{stem}/{op.lower()}", [values, axes], T=tf.float32).output()
                 for op in ("Min", "Max")
             ]
             self.triples[value] = self.quantize(stem, value, ends)
@@ -254,13 +263,9 @@ def quantize_nodes(
     shapes.infer_where_possible(graph)
     structure.clear_recorded_shapes(graph)
     # The ops that measure a range for an earlier run of this transform must stay float.
-    measuring = {
-        end.node.inputs[0].node
-        for node in graph
-        if node.op == "QuantizeV2"
-        for end in node.inputs[1:]
-        if end.node.op in ("Min", "Max")
-    }
+    ends = (end.node for node in graph if node.op == "QuantizeV2" for end in node.inputs[1:])
+    measuring = {end.inputs[0].node for end in ends if end.op in ("Min", "Max")}
+    measuring |= {node.inputs[0].node for node in measuring if node.op == "ConcatV2"}
     for node in graph.sorted_nodes():
         if node.op in ignore_op or node in measuring or node not in graph:
             continue

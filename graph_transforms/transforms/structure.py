@@ -58,7 +58,8 @@ def strip_unused_nodes(
     require_outputs(context)
     if not len(name) == len(type_for_name) == len(shape_for_name):
         raise GraphError("Each name needs one type_for_name and one shape_for_name.")
-    specific = dict(zip(map(graph.value, name), zip(type_for_name, shape_for_name)))
+    named = (graph.value(cutting.follow(graph, text)) for text in name)
+    specific = dict(zip(named, zip(type_for_name, shape_for_name)))
     inputs = {}
     for text in context.inputs:
         value = graph.value(text)
