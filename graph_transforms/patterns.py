@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ class Match:
     values: dict[str, Value] = dataclasses.field(default_factory=dict)
     # The nodes whose inputs the pattern describes, root first. Leaves are not among them.
     nodes: tuple[Node, ...] = ()
+    parts: tuple[tuple[Pattern, Value], ...] = ()  # What each pattern inside it stood for.
 
     def __getitem__(self, name: str) -> Value:
         return self.values[name]
@@ -60,7 +62,12 @@ class Pattern:
         self.inputs = [_as_pattern(pattern) for pattern in inputs]
         self.name = name
         self.where = where
-        self.ordered = ordered
+        self.commutes: Callable[[str], bool] = lambda op: op in COMMUTATIVE and not ordered
+
+    @property
+    def depth(self) -> int:
+        """The most edges that lie between the root and another part."""
+        return max((1 + pattern.depth for pattern in self.inputs), default=0)
 
     def match(self, target: Value | Node) -> Match | None:
         """Returns the first way in which the value, or the node's first output, matches."""
@@ -83,10 +90,11 @@ class Pattern:
             return
         values = match.values if self.name is None else {**match.values, self.name: value}
         is_new = self.inputs and node not in match.nodes
-        match = Match(match.root, values, (*match.nodes, node) if is_new else match.nodes)
-        yield from _extend_all(self.inputs, node.inputs, match)
-        if self.inputs and node.op in COMMUTATIVE and not self.ordered:
-            yield from _extend_all(self.inputs, node.inputs[::-1], match)
+        nodes = (*match.nodes, node) if is_new else match.nodes
+        match = Match(match.root, values, nodes, (*match.parts, (self, value)))
+        is_unordered = self.inputs and self.commutes(node.op)
+        for inputs in itertools.permutations(node.inputs) if is_unordered else [node.inputs]:
+            yield from _extend_all(self.inputs, inputs, match)
 
 
 class OneOf(Pattern):
@@ -97,6 +105,10 @@ class OneOf(Pattern):
         self.choices = [_as_pattern(choice) for choice in choices]
         roots = [choice.ops for choice in self.choices if choice.ops is not None]
         self.ops = frozenset().union(*roots) if len(roots) == len(choices) else None
+
+    @property
+    def depth(self) -> int:
+        return max((choice.depth for choice in self.choices), default=0)
 
     def _extend(self, value: Value, match: Match) -> Iterator[Match]:
         for choice in self.choices:

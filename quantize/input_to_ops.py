@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -61,6 +62,17 @@ def control_context(op: tf.Operation) -> Any:
 def function_library(graph: tf.Graph) -> list[Any]:
     """Returns the FunctionDefs that a graph holds, without copying its nodes."""
     return [function.cached_definition for function in graph._functions.values()]
+
+
+def upstream_view(op: tf.Operation, depth: int) -> Node:
+    """Returns an op as a node, linked to what it now reads up to `depth` edges away."""
+    node_of = functools.cache(LiveNode)
+    level = {op}
+    for _ in range(depth):
+        for reader in level:
+            node_of(reader).set_inputs(node_of(x.op).output(x.value_index) for x in reader.inputs)
+        level = {x.op for reader in level for x in reader.inputs}
+    return node_of(op)
 
 
 class InputToOps:
