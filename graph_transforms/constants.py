@@ -59,6 +59,7 @@ class _Folder:
 
     def fold_values(self) -> None:
         for node in self.candidates():
+            self._take_known_side(node)
             sources = [value.node for value in node.inputs]
             if any(source.op != "Const" or self.exclude(source) for source in sources):
                 continue
@@ -72,6 +73,16 @@ class _Folder:
                 self._replace(node, dict(enumerate(arrays)), waits)
             else:
                 self.refused.add(node)
+
+    def _take_known_side(self, node: Node) -> None:
+        """Makes an Identity of a Select on one constant flag. Select's sides have one shape."""
+        flag = node.inputs[0]
+        if node.op != "Select" or flag.node.op != "Const" or flag.shape != ():
+            return
+        if not (self.exclude(flag.node) or flag.node.control_inputs):
+            producers = node.producers
+            node.become("Identity", [node.inputs[1 if flag.constant else 2]], T=node.attr("T"))
+            self.graph.discard(producers)
 
     def _forward(self, identity: Node) -> None:
         source = identity.inputs[0]

@@ -53,6 +53,16 @@ def is_in_loop(node: Node) -> bool:
     return context is not None and context.GetWhileContext() is not None
 
 
+def obstacle_to_editing(node: Node, linear_ops: Container[Node]) -> str | None:
+    """Says why a node must stay float, whatever kernels there are."""
+    is_junction = node.op in ("Exit", "Merge", "Switch")
+    if is_junction or is_in_loop(node) or (is_conditional(node) and node in linear_ops):
+        return "it lies in a loop or branch, which cannot be edited in place"
+    if any(value.shape is None for value in node.inputs[:1] + node.used_outputs[:1]):
+        return "its rank is unknown; give the input a shape with `set_shape`"
+    return None
+
+
 def take_inference_sides(view: Graph) -> list[Branching]:
     """Edits a private view, and returns the conds that were resolved.
 

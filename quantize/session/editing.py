@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 import tensorflow as tf
 
@@ -15,10 +15,10 @@ from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS
 from quantize.session import batch_norm_freezing
 from quantize.session.inference import Inference
+from quantize.session.naming import RangeNames
 from quantize.session.network import Network
 from quantize.session.ranges import Ranges
-from quantize.session.records import Quantizer, Record, Site
-from quantize.session.sites import Namer, spanned_sites
+from quantize.session.records import Quantizer, Record, Site, by_name
 from quantize.simulation import in_place, observing, quantizers
 from quantize.simulation.in_place import Rewriter
 from quantize.simulation.simulator import Simulator
@@ -44,6 +44,7 @@ class Editor:
         consumers: InputToOps,
         form: Inference,
         network: Network,
+        names: RangeNames,
         plan: Plan,
         options: Options,
         done: Container[str],
@@ -53,29 +54,46 @@ class Editor:
         self._outputs = set(plan.outputs)
         self._places = {x: x for x in plan.inputs if x.is_real} | in_place.places(plan)
         self._places = {t: at for t, at in self._places.items() if form.is_live(at.name)}
-        self._sites = self._find_sites()
-        self._spans = spanned_sites(plan, self._sites)
+        self._sites = self._planned_sites(names)
+        # A range that this plan has no use for keeps its variables, for the checkpoint's sake.
+        planned = by_name(self._sites.values())
+        self._all_sites = list(self._sites.values()) + [
+            Site(name.own, "", None, options.activation_bits, False, name.contrib, True)
+            for name in names.all
+            if name.own not in planned
+        ]
+        order = {name.own: place for place, name in enumerate(names.all)}
+        self._all_sites.sort(key=lambda site: order[site.name])
+        self._spans = _spanned_sites(plan, self._sites)
         self._quantizers: list[Quantizer] = []
         self._replaced: dict[str, tf.Tensor] = {}
         self._graph = graph = consumers.graph
         view = consumers.view
         self._consumers, self._before = consumers, view.nodes
         with graph.name_scope("quantize"):
-            self._ranges = Ranges(graph, list(self._sites.values()), options.is_training)
+            self._ranges = Ranges(graph, self._all_sites, options.is_training)
             is_on = self._after(options.quant_delay) if options.quant_delay else None
             simulator = None if options.is_training else self._simulator()
             self._rewriter = Rewriter(consumers, view, plan, form.read, is_on, simulator)
 
-    def _find_sites(self) -> dict[str, Site]:
-        producers = self._plan.producers
-        names = Namer(self._plan, self._places, self._form, self._network).names
+    def _planned_sites(self, names: RangeNames) -> dict[str, Site]:
+        """Returns the variables for each of the plan's tensors that needs a range and has some."""
         sites = {}
-        for tensor, (name, contrib_name) in names.items():
-            bits = self._bits(self._plan.range_numbers[tensor.name])
-            activation = producers[tensor].activation if tensor in producers else None
-            is_symmetric = bool(self._options.symmetric) or bits > 8
-            live = self._live(tensor).name
-            sites[tensor.name] = Site(name, live, activation, bits, is_symmetric, contrib_name)
+        for tensor, place in self._places.items():
+            op = self._plan.producers.get(tensor)
+            if op and (not in_place.has_own_range(op) or self._plan.range_of(tensor).fixed):
+                continue
+            if name := names.find(self._form.view.value(place.name)):
+                bits = self._bits(self._plan.range_numbers[tensor.name])
+                sites[tensor.name] = Site(
+                    name.own,
+                    self._live(tensor).name,
+                    op.activation if op else None,
+                    bits,
+                    bool(self._options.symmetric) or bits > 8,
+                    name.contrib,
+                    name.is_optional,
+                )
         return sites
 
     def _live(self, tensor: Tensor) -> tf.Tensor:
@@ -88,7 +106,7 @@ class Editor:
         return asked if is_as_asked else planned.bits
 
     def _after(self, delay: int) -> tf.Tensor:
-        return observing.has_started(self._ranges.op, math.ceil(delay))
+        return observing.has_started(self._ranges.step, math.ceil(delay))
 
     def _bounds(self, number: int, fresh: dict[str, Bounds]) -> Bounds | None:
         """Returns the ends of a range. `fresh` has those of the site that was just updated."""
@@ -99,7 +117,8 @@ class Editor:
         if not tensors:
             return None
         # Waiting for another site's update could close a cycle, so that one is a step behind.
-        lows, highs = zip(*(fresh.get(t) or self._ranges.read(self._sites[t]) for t in tensors))
+        read = self._ranges.read_if_trained if fresh else self._ranges.read
+        lows, highs = zip(*(fresh.get(t) or read(self._sites[t]) for t in tensors))
         return functools.reduce(tf.minimum, lows), functools.reduce(tf.maximum, highs)
 
     def _simulator(self) -> Simulator:
@@ -137,7 +156,7 @@ class Editor:
             [],
             [op.name for op in self._graph.get_operations() if op.name not in self._before],
             [(op.name, slot, tensor.name) for (op, slot), tensor in rewriter.edits],
-            list(self._sites.values()),
+            self._all_sites,
             self._quantizers,
             self._ranges.counts,
         )
@@ -152,6 +171,9 @@ class Editor:
                 if has_ties:
                     nudged = quantizers.break_ties(x, quantizers.make_grid(*bounds, bits))
                 rounded = observing.quantize_between(nudged, *bounds, bits)
+                rounded = self._if_trained(
+                    rounded, x, [tensor.name] if site else self._spans[number]
+                )
                 self._replaced[live.name] = self._rewriter.switch(uses, x, rounded)
         planned, bits = self._plan.ranges[number], self._bits(number)
         if planned.fixed:
@@ -185,8 +207,37 @@ class Editor:
             x = self._replaced.get(live.name, live)
             uses = [use for use in self._rewriter.uses(live) if use[0].name in op.nodes]
             rounded = observing.quantize_between(x, *bounds, self._bits(number))
-            self._rewriter.switch(uses, x, rounded)
+            self._rewriter.switch(uses, x, self._if_trained(rounded, x, self._spans[number]))
+
+    def _if_trained(self, rounded: tf.Tensor, x: tf.Tensor, tensors: list[str] | None) -> tf.Tensor:
+        """Leaves `x` as it is where the checkpoint had no range for one of the tensors."""
+        for name in tensors or ():
+            rounded = observing.switched(self._ranges.is_trained(self._sites[name]), rounded, x)
+        return rounded
 
 
 def _branches(op: tf.Operation) -> bool:
     return op.type in ("Switch", "If", "StatelessIf")
+
+
+def _spanned_sites(plan: Plan, names: Mapping[str, object]) -> list[list[str] | None]:
+    """Returns, for each range, the tensors with variables that it must hold.
+
+    None marks a range that they do not settle, since it also holds a tensor inside an op.
+    """
+    members: list[list[str] | None] = [[] for _ in plan.ranges]
+    owners = [
+        *plan.inputs,
+        *(y for s in plan.ops if in_place.has_own_range(s) for y in s.outputs),
+    ]
+    for tensor in (tensor for tensor in owners if tensor.is_real):
+        number = plan.range_numbers[tensor.name]
+        known = members[number]
+        members[number] = (
+            [*known, tensor.name] if known is not None and tensor.name in names else None
+        )
+    for op in (op for op in plan.ops if op.kernel == "QUANTIZE"):
+        source, result = (plan.range_numbers[t.name] for t in (op.tensors[0], op.outputs[0]))
+        first, second = members[result], members[source]
+        members[result] = None if first is None or second is None else [*first, *second]
+    return members

@@ -112,14 +112,17 @@ def _with_trained_ranges(
     Inference(graph, view)
     sites = by_name(site for record in records for site in record.sites)
     values = _values(session, [name for site in sites.values() for name in site.variables])
+    trained = {name for name, site in sites.items() if site.is_trained(values)}
+    own_sites = {site.tensor: [site.name] for record in records for site in record.sites}
     live = {node.tensor.name: node.output() for node in view if isinstance(node, Surfaced)}
     for entry in (entry for record in records for entry in record.quantizers):
         value = live.get(entry.tensor) or view.value(entry.tensor)
         if entry.fixed:
             if with_fixed:
                 fake_quants.mark_activation(view, value, *entry.fixed, entry.bits)
-        elif all(sites[name].is_trained(values) for name in entry.sites):
-            ends = np.array([[values[v] for v in sites[name].variables] for name in entry.sites])
+        elif trained.issuperset(own_sites.get(entry.tensor, entry.sites)):
+            spanned = (sites[name] for name in entry.sites if name in trained)
+            ends = np.array([[values[name] for name in site.variables] for site in spanned])
             if not np.isfinite(ends).all():
                 raise ModelError(
                     f"Training diverged: the range {entry.sites[0]!r} holds NaN or infinity. "

@@ -17,18 +17,18 @@ from quantize.sources.source import is_entry
 from quantize.sources.stateless import VARIABLE_OPS
 
 # For each linear op, the slots of its data and its weights.
-_CONVOLUTIONS = {
+CONVOLUTIONS = {
     **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), (0, 1)),
     **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), (2, 1)),
 }
-_PRODUCTS = frozenset({"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"})
+PRODUCTS = frozenset({"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"})
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "VariableShape"})
 _JOINS = frozenset({"Add", "AddV2", "Mul"})
 _MOVES = frozenset({"Reshape", "Squeeze", "BatchToSpaceND", "Transpose"})
-_RELUS = frozenset({"Relu", "Relu6"})
+RELUS = frozenset({"Relu", "Relu6"})
 # What may lie between a last layer and the residual sum or gate that it feeds.
 _BEFORE_A_JOIN = frozenset(
-    {*_MOVES, *_RELUS, *_JOINS, *affine.FUSED_BATCH_NORMS, "Identity", "BiasAdd", "LeakyRelu"}
+    {*_MOVES, *RELUS, *_JOINS, *affine.FUSED_BATCH_NORMS, "Identity", "BiasAdd", "LeakyRelu"}
     | {"Sigmoid", "Tanh", "MaxPool", "AvgPool", "Pad", "ConcatV2", "DepthToSpace"}
     | {"ResizeBilinear", "ResizeNearestNeighbor"}
 )
@@ -70,8 +70,8 @@ class Network:
         if node.op in affine.SHAPE_READERS or node.op == "Const":
             return Kind.CONSTANT
         kinds = [self.kinds.get(value.node, Kind.DATA) for value in node.inputs]
-        slots = _CONVOLUTIONS.get(node.op)
-        if node.op in _PRODUCTS and len(kinds) == 2 and kinds.count(Kind.WEIGHT) == 1:
+        slots = CONVOLUTIONS.get(node.op)
+        if node.op in PRODUCTS and len(kinds) == 2 and kinds.count(Kind.WEIGHT) == 1:
             slots = (0, 1) if kinds[1] == Kind.WEIGHT else (1, 0)
         if slots and kinds[slots[1]] == Kind.WEIGHT:
             self.layers[node] = slots[0]
@@ -100,7 +100,7 @@ class Network:
             if node.op not in _MOVES or node.op == "BatchToSpaceND":
                 self.nodes.update(dict.fromkeys(passed))
                 last, passed = node, []
-            if node.op in _RELUS:
+            if node.op in RELUS:
                 break
         self.outputs.append(last.output())
 
@@ -113,7 +113,7 @@ class Network:
             is_link = reader.op in affine.LINK_OPS and max(kinds, default=None) == Kind.WEIGHT
             if is_link and reader.op not in ("Identity", "Neg"):
                 return reader
-        relus = [reader for reader in readers if reader.op in _RELUS]
+        relus = [reader for reader in readers if reader.op in RELUS]
         # Statistics for a summary may read it too, but so may a loss, which must see no ReLU.
         if len(relus) == 1 and not any("CrossEntropy" in reader.op for reader in readers):
             return relus[0]
@@ -178,8 +178,11 @@ class Network:
         for layer, slot in self.layers.items():
             value, rank = layer.inputs[slot], len(layer.output().shape or ())
             weights = layer.inputs[1].shape
-            if value.shape is None and value.index == 0 and rank and weights and slot == 0:
-                channels = None if layer.op in _PRODUCTS else weights[-2]
+            if value.shape is None and rank and weights and slot == 0:
+                channels = None if layer.op in PRODUCTS else weights[-2]
                 shape = [None] * (rank - 1)
                 shape.insert(affine.channel_axis(layer, rank) % rank, channels)  # type: ignore[arg-type]
-                value.node.specs = [(value.dtype, tuple(shape))]
+                others = map(value.node.output, range(len(value.node.operation.outputs)))  # type: ignore[attr-defined]
+                value.node.specs = [
+                    (y.dtype, tuple(shape) if y is value else y.shape) for y in others
+                ]

@@ -14,6 +14,8 @@ from quantize.simulation import observing
 
 STEP = "fake_quantization_step"
 COUNTS = "fake_quantization_counts"
+COLLECTION = "quant_vars"  # Scripts that were written for contrib summarize it.
+FLAG = "is_trained"  # The op beside the variables of a range that a checkpoint may lack.
 
 
 class Ranges:
@@ -24,12 +26,16 @@ class Ranges:
         self._variables = variables_of(graph)
         self._constant = functools.cache(self._new_constant)
         self._rates: dict[str, tf.Tensor] = {}
+        self._is_trained: dict[str, tf.Tensor] = {}
         self.counts: str | None = None
         named = by_name(sites)
         for site in named.values():
             low = 0.0 if site.is_from_zero else -UNSEEN
             for name, value in zip(site.variables, (low, UNSEEN)):
-                self._variable(name, self._constant(value))
+                if name not in self._variables:
+                    graph.add_to_collection(COLLECTION, self._variable(name, self._constant(value)))
+            if site.is_optional and not is_training:
+                self._is_trained[site.name] = self._has_moved(site)
         if is_training and named:
             # A site that warm-starts from a checkpoint has a past, while a new one has none.
             earlier = sum(name.startswith(COUNTS) for name in self._variables)
@@ -51,13 +57,28 @@ class Ranges:
         return self._variables[name]
 
     @functools.cached_property
-    def op(self) -> tf.Tensor:
+    def step(self) -> tf.Tensor:
         """The number of runs so far, this one included."""
         return tf.compat.v1.assign_add(self._variable(STEP, tf.zeros([], tf.int64)), 1)
 
     def read(self, site: Site) -> tuple[tf.Tensor, tf.Tensor]:
         low, high = (self._variables[name].value() for name in site.variables)
         return low, high
+
+    def _has_moved(self, site: Site) -> tf.Tensor:
+        """Is `Site.is_trained` in the graph."""
+        low, high = self.read(site)
+        is_initial = tf.equal(high, UNSEEN) & (tf.equal(low, 0.0) | tf.equal(low, -UNSEEN))
+        return tf.raw_ops.LogicalOr(x=~is_initial, y=site.is_saturated, name=f"{site.name}/{FLAG}/")
+
+    def is_trained(self, site: Site) -> tf.Tensor | None:
+        """Returns whether a site's range has seen data. None means that it must have."""
+        return self._is_trained.get(site.name)
+
+    def read_if_trained(self, site: Site) -> tuple[tf.Tensor, ...]:
+        """Is `read`, but a range that has seen no data is empty, and so widens no other."""
+        flag = self.is_trained(site)
+        return tuple(observing.switched(flag, end, self._constant(0.0)) for end in self.read(site))
 
     def observe(self, site: Site, x: tf.Tensor, rank: int) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a site's range, which in training first takes in `x`."""

@@ -23,6 +23,7 @@ class Site:
     bits: int
     is_symmetric: bool
     contrib_name: str  # Where contrib's name differs, since it depends on towers and the like.
+    is_optional: bool = False  # Whether an eval graph can do without a trained range.
 
     @property
     def variables(self) -> tuple[str, str]:
@@ -32,10 +33,14 @@ class Site:
     def is_from_zero(self) -> bool:
         return self.activation in ("RELU", "RELU6") and not self.is_symmetric
 
+    @property
+    def is_saturated(self) -> bool:
+        """Says whether the initial range is the right one, as it is after a ReLU6."""
+        return self.is_from_zero and self.activation == "RELU6"
+
     def is_trained(self, values: Mapping[str, float]) -> bool:
         low, high = (values[name] for name in self.variables)
-        is_saturated = self.is_from_zero and self.activation == "RELU6"
-        return is_saturated or high != UNSEEN or low not in (0, -UNSEEN)
+        return self.is_saturated or high != UNSEEN or low not in (0, -UNSEEN)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,15 +12,18 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node
+from quantize import pipeline
 from quantize.errors import ModelError, QuantizeError
 from quantize.input_to_ops import InputToOps
 from quantize.ir.graph import FloatNode
 from quantize.ir.plan import Plan
+from quantize.passes.compilation import Compilation
 from quantize.passes.lowering.lower import lower
-from quantize.passes.planning import make_plan
-from quantize.session.branches import is_conditional, is_in_loop
+from quantize.session import restoring
+from quantize.session.branches import obstacle_to_editing
 from quantize.session.editing import Editor, Options
 from quantize.session.inference import Inference, without_edits
+from quantize.session.naming import RangeNames
 from quantize.session.network import Network
 from quantize.session.records import read_records
 from quantize.settings import Settings, check_choice
@@ -92,7 +95,6 @@ def storage_bits(activation_bits: int) -> int:
 def _rewrite(graph: tf.Graph | None, options: Options, scope: str | None = None) -> None:
     graph = _editable(graph)
     _check(options)
-    # Range variables are named after the ops, so other ops would orphan every checkpoint.
     settings = Settings(options.weight_bits, storage_bits(options.activation_bits), in_place=True)
     records = read_records(graph)
     form = Inference(graph, without_edits(graph, records))
@@ -105,12 +107,14 @@ def _rewrite(graph: tf.Graph | None, options: Options, scope: str | None = None)
         where = f"under the scope {scope!r}" if scope else "outside loops and `tf.function`s"
         _warn(f"Nothing was quantized: no layer with variable weights lies {where}.")
     elif any(node.name not in done for node in nodes):
+        names = RangeNames(form, network, nodes)
         plan, floats = _plan(form, network, nodes, settings)
         if floats:
             _warn(_float_warning(floats))
         with graph.as_default(), graph.name_scope(None), graph.control_dependencies(None):
-            record = Editor(InputToOps(graph), form, network, plan, options, done).apply()
+            record = Editor(InputToOps(graph), form, network, names, plan, options, done).apply()
         dataclasses.replace(record, nodes=[node.name for node in nodes]).add_to(graph)
+        restoring.extend_saver()
 
 
 def _warn(message: str) -> None:
@@ -158,7 +162,7 @@ def _plan(
     floats = [
         FloatNode(node.name, node.op, reason)
         for node in nodes
-        if (reason := _obstacle(node, network))
+        if (reason := obstacle_to_editing(node, network.layers))
     ]
     while True:
         left_out = {node.name for node in floats}
@@ -166,20 +170,8 @@ def _plan(
         inputs, outputs = ([value.name for value in ends] for ends in network.ends(kept))
         ops = lower(form.view, inputs, outputs, settings)
         if not (found := [node for node in ops.floats if node.name not in left_out]):
-            return make_plan(ops, settings), floats
+            return Compilation(ops, settings).run(pipeline.SESSION).plan, floats
         floats += found
-
-
-def _obstacle(node: Node, network: Network) -> str | None:
-    if (
-        is_in_loop(node)
-        or node.op in ("Exit", "Merge", "Switch")
-        or (is_conditional(node) and node in network.layers)
-    ):
-        return "it lies in a loop or branch, which cannot be edited in place"
-    if any(value.shape is None for value in node.inputs[:1] + node.used_outputs[:1]):
-        return "its rank is unknown"
-    return None
 
 
 def _float_warning(floats: Sequence[FloatNode]) -> str:

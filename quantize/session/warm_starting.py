@@ -39,36 +39,50 @@ def warm_start(
         raise FileNotFoundError(f"There is no checkpoint at {os.fspath(checkpoint)}.")
     graph = session.graph
     records, variables = read_records(graph), variables_of(graph)
-    sites = by_name(site for record in records for site in record.sites)
-    aliases = {
-        f"{site.name}/{end}": f"{site.contrib_name}/{end}"
-        for site in sites.values()
-        for end in ("min", "max")
-    }
     keys = {name: _key(variable) for name, variable in variables.items()}
-    steps = {name: f"{s.contrib_name}/{s.contrib_name}/max/local_step" for name, s in sites.items()}
-    saved = checkpoints.read_tensors(prefix, [*keys.values(), *aliases.values(), *steps.values()])
-    values = {name: saved[alias] for name, alias in aliases.items() if alias in saved}
-    values.update((name, saved[key]) for name, key in keys.items() if key in saved)
-    restored = {name for name, site in sites.items() if set(site.variables) <= set(values)}
-    for record in (record for record in records if record.counts):
-        names = by_name(record.sites)
-        if np.shape(values.get(record.counts)) != (len(names),):  # type: ignore[arg-type]
-            counts = [saved.get(steps[n], _SETTLED) if n in restored else 0 for n in names]
-            values[record.counts] = np.array(counts, np.int64)  # type: ignore[index]
+    values = saved_values(prefix, keys, records)
     _check(variables, values, prefix)
     missing = [name for name in variables if name not in values]
     # Feeding the initializers adds no op, so this works on a finalized graph.
     _assign(session, variables, values)
     session.run([variables[name].initializer for name in missing])
     for record in records:
-        _observe(session, record, [s for s in record.sites if s.name not in restored], feed_dict)
+        lacking = [site for site in record.sites if site.tensor and site.variables[1] not in values]
+        _observe(session, record, lacking, feed_dict)
     return missing
+
+
+def saved_values(
+    prefix: pathlib.Path, keys: Mapping[str, str], records: list[Record]
+) -> dict[str, Any]:
+    """Returns the values that a checkpoint has for some variables, whose keys in it are given.
+
+    Ranges are also looked up under contrib's names, and the batch counts are made to match.
+    """
+    sites = by_name(site for record in records for site in record.sites)
+    aliases = {
+        name: name.replace(site.name, site.contrib_name)
+        for site in sites.values()
+        for name in site.variables
+        if name in keys
+    }
+    steps = {name: f"{s.contrib_name}/{s.contrib_name}/max/local_step" for name, s in sites.items()}
+    saved = checkpoints.read_tensors(prefix, [*keys.values(), *aliases.values(), *steps.values()])
+    values = {name: saved[key] for name, key in [*aliases.items(), *keys.items()] if key in saved}
+    for record in records:
+        named = by_name(record.sites)
+        if record.counts in keys and np.shape(values.get(record.counts, 0)) != (len(named),):
+            usual = np.max(values.get(record.counts, _SETTLED))
+            counts = [
+                saved.get(steps[n], usual) * (s.variables[1] in values) for n, s in named.items()
+            ]
+            values[record.counts] = np.array(counts, np.int64)
+    return values
 
 
 def _key(variable: Any) -> str:
     part = getattr(variable, "_save_slice_info", None)
-    return f"{part.full_name}\0{part.spec}" if part else variable.op.name
+    return checkpoints.sliced_key(part.full_name, part.spec) if part else variable.op.name
 
 
 def _check(variables: Mapping[str, Any], values: Mapping[str, Any], prefix: pathlib.Path) -> None:

@@ -135,7 +135,8 @@ class Rewriter:
 
     def round_operands(self, op: Op) -> None:
         """Puts an op's stored operands on their grids."""
-        if parts := unfolded(op):
+        # A sum that is written as a product, as Cumsum is, has weights that no tensor holds.
+        if (parts := unfolded(op)) and any(parts[0].tensors()):
             self._round_weights(op, *parts)
         elif self._simulator and op.expressions and not KERNELS[op.kernel].weights:
             for slot, operand in enumerate(op.inputs):

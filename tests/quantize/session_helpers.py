@@ -71,10 +71,10 @@ class Script:
                 return oracles.File(file.read(), report)
 
 
-def trained(build, steps=20, training=True, x=IMAGES, **options):
+def trained(build, steps=20, training=True, x=IMAGES, rate=0.02, **options):
     script = Script(build, training, shape=x.shape[1:])
     quantize.experimental_create_training_graph(script.graph, **options)
-    script.losses = script.start().train(steps, x)
+    script.losses = script.start(rate).train(steps, x)
     return script
 
 

@@ -42,15 +42,17 @@ def guarded(graph: Graph) -> set[Node]:
     return {node for node, depth in depths.items() if depth}
 
 
-def settle_loop_shapes(graph: Graph) -> set[Value]:
-    """Infers the shapes that loops give, and those after them. Returns the results that grow.
+def settle_loop_shapes(graph: Graph, needed: Collection[Node]) -> set[Value]:
+    """Infers the shapes in and after the needed nodes' loops. Returns the results that grow.
 
     TensorFlow knows no shapes in a Switch-style loop, and a While is loaded with sizes left open.
     """
     settled: dict[Value, tuple[tf.DType, Shape | None]] = {}
     growing: set[Value] = set()
-    has_loops = any(node.op in ("While", "StatelessWhile", "LoopCond") for node in graph)
+    has_loops = any(node.op in ("While", "StatelessWhile", "LoopCond") for node in needed)
     for loop in find_loops(graph, {}) if has_loops else ():
+        if not any(node in needed for node in loop.exits):
+            continue
         after = _shapes_after_a_step(graph, loop)
         for node, places in loop.exits.items():
             for value, place in zip(results(node), places):

@@ -22,9 +22,9 @@ class Region:
         self.graph = graph
         self.inputs = dict.fromkeys(inputs)
         self.outputs = dict.fromkeys(outputs)
-        growing = control.settle_loop_shapes(graph)
         self._guarded = control.guarded(graph)
         needed = self._upstream(outputs, lambda value: True)
+        growing = control.settle_loop_shapes(graph, needed)
         mates = collections.defaultdict(list)
         for first, second in self._sealed_edges(needed):
             mates[first].append(second)
