@@ -36,6 +36,11 @@ def import_nodes(
     """Returns a tf.Graph of `nodes`, and the placeholder that stands in for each given value."""
     graph_def = GraphDef(versions=graph.versions)
     graph_def.library.function.extend(signatures.called_functions(nodes, graph.library))
+    result_shapes = {
+        function.signature.name: function.attr[signatures.RESULT_SHAPES]
+        for function in graph_def.library.function
+        if signatures.is_opaque(function)
+    }
     included = set(nodes)
     names: dict[Value, str] = {}
     for value, (dtype, shape) in stand_ins.items():
@@ -52,6 +57,8 @@ def import_nodes(
         for key in _IGNORED_ATTRS:
             if key in proto.attr:
                 del proto.attr[key]
+        if node.op in result_shapes:
+            proto.attr["_output_shapes"].CopyFrom(result_shapes[node.op])
         for slot, value in enumerate(node.inputs):
             if value in names:
                 proto.input[slot] = names[value]

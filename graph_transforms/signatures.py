@@ -18,6 +18,13 @@ LOOP_OPS = frozenset(
     {"Enter", "Exit", "NextIteration", "RefEnter", "RefExit", "RefNextIteration", "LoopCond"}
 )
 CONTROL_FLOW = SWITCHES | MERGES | LOOP_OPS | {"ControlTrigger"}
+# The attribute in which an opaque function declares the shapes of its results.
+RESULT_SHAPES = "_result_shapes"
+
+
+def is_opaque(function: Any) -> bool:
+    """Says whether a FunctionDef stands for one op of another runtime, and so is never inlined."""
+    return RESULT_SHAPES in function.attr
 
 
 def definition(node: Node, library: Any = None) -> Any:

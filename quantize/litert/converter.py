@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
-from graph_transforms import signatures
+from graph_transforms import attributes, signatures
 from graph_transforms.commands import silenced_stderr
 from graph_transforms.graph import Graph, Node
 from graph_transforms.importing import first_line
@@ -98,7 +99,7 @@ def _located(planned: Op, ops: Iterable[str]) -> str:
 def _converted(op: Operator, target: str) -> list[Operator]:
     planned: Op = op.attrs["island"]
     fed = [x for x in op.inputs if x.data is None]
-    body = _read(_convert(planned, op.inputs))
+    body = _custom_op(planned, op) or _read(_convert(planned, op.inputs))
     _refuse_missing_kernels(planned, body, target)
     ours, copies = dict(zip(body.inputs, fed)), []
     for theirs, tensor in zip(body.outputs, op.outputs):
@@ -112,6 +113,31 @@ def _converted(op: Operator, target: str) -> list[Operator]:
         inner.inputs = [ours.get(x, x) for x in inner.inputs]
         inner.outputs = [ours.get(y, y) for y in inner.outputs]
     return [*body.operators, *copies]
+
+
+def _custom_op(planned: Op, op: Operator) -> FileGraph | None:
+    """Returns one of LiteRT's custom operators with its options, if that is all of an island."""
+    graph = island.view(planned.attrs)
+    opaque = {f.signature.name: f for f in graph.library.function if signatures.is_opaque(f)}
+    if (node := next((node for node in graph if node.op in opaque), None)) is None:
+        return None
+    function = opaque[node.op]
+    implemented = function.attr["_implements"].func
+    code, table = schema.OperatorCodeT(), schema.OperatorT()
+    code.customCode = implemented.name
+    options = {name: attributes.decode(attr) for name, attr in sorted(implemented.attr.items())}
+    table.customOptions = np.frombuffer(flexbuffers.Dumps(options), np.uint8)
+    given = dict(zip(map(graph.value, planned.attrs["feeds"]), op.inputs))
+    inputs = [given[value] for value in node.inputs]
+    outputs = [
+        FileTensor(f"{node.name}:{index}", shape, "float32")
+        for index, shape in enumerate(attributes.decode(function.attr[signatures.RESULT_SHAPES]))
+    ]
+    return FileGraph(
+        [Operator(implemented.name, inputs, outputs, tables=(code, table))],
+        [x for x in op.inputs if x.data is None],
+        [outputs[value.index] for value in graph.outputs],
+    )
 
 
 def _is_unpadded(node: Node) -> bool:

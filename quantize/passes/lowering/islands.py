@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from graph_transforms import signatures
 from graph_transforms.graph import Node, Value, reachable
 from quantize.errors import UnsupportedError
 from quantize.ir.expressions import named
@@ -14,6 +15,7 @@ from quantize.kernels import KERNELS, island
 from quantize.passes.lowering.control import results
 from quantize.passes.lowering.region import Region
 
+_CASTS = ("CAST", "FROM_INTEGER")
 _SPECTRA = frozenset({"ComplexAbs", "Real", "Imag", "AudioSpectrogram"})
 # What lies between a spectrum and its logarithm: powers, a filter bank, an offset and reshapes.
 _FILTERING_NAMES = """
@@ -21,6 +23,8 @@ _FILTERING_NAMES = """
     RealDiv Reshape Sqrt Square Squeeze StridedSlice Transpose
 """
 _FILTERING = frozenset(_FILTERING_NAMES.split())
+# What lies between a detector's last layers and the suppression of its boxes.
+_DECODING = _FILTERING | {"Exp", "GatherV2", "Identity", "Pack", "Slice", "Split", "Sub", "Unpack"}
 
 
 def edge_tensor(value: Value) -> Tensor:
@@ -64,6 +68,18 @@ def drawn_in(region: Region, ops: Sequence[Op], floats: Collection[Node]) -> dic
     filters = _between(region, spectra, lambda node: node.op in ("Log", "Log1p"), _FILTERING)
     draw(filters, "a spectrum spans too many magnitudes for integers, up to its logarithm")
 
+    stored = {
+        name for op in ops if _has_weights(op) or op.kernel == "FAKE_QUANT" for name in op.nodes
+    }
+
+    def decoders(nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if node.name not in stored and node.op in _DECODING]
+
+    boxes = (node.inputs[0] for node in floats if "NonMaxSuppression" in node.op)
+    last = decoders(x.node for x in boxes if x not in region.inputs and not region.is_static(x))
+    decoding = reachable(last, lambda node: decoders(_sources(region, node)))
+    draw(list(decoding), "it decodes boxes, whose overlaps need more than 8 bits")
+
     layers = collections.defaultdict(list)
     for op in ops:
         layers[op.nodes].append(op)
@@ -84,10 +100,14 @@ def drawn_in(region: Region, ops: Sequence[Op], floats: Collection[Node]) -> dic
                 draw(nodes, "only float ops come before and after it")
     ends = {*floats, *found}
     for nodes, members, sources in candidates:
-        moves = all(KERNELS[op.kernel].keeps_range for op in members)
+        moves = all(KERNELS[op.kernel].keeps_range or op.kernel in _CASTS for op in members)
         is_last = set(_readers(region, nodes[-1])) == {region.graph.sink}
         if moves and is_last and sources and sources <= ends and not _is_passage(members):
             draw(nodes, "it only moves an island's results to an output")
+        elif (
+            sources and sources <= ends and not any(y.is_real for op in members for y in op.outputs)
+        ):
+            ends.update(nodes)  # Counts and indices are as exact as the island's own.
     return found
 
 
@@ -130,11 +150,16 @@ def merged(
 ) -> tuple[Op, ...]:
     """Returns the ops with an island for each run of float nodes, in an order that can run."""
     levels = {node.name: level for node, level in _levels(region, ops, floats).items()}
+    library = region.graph.library.function
+    custom = {function.signature.name for function in library if signatures.is_opaque(function)}
+    # A custom op is written as it is, so it is an island of its own between the others.
+    stages: dict[Node, int] = {}
     groups = collections.defaultdict(list)
-    for node in region.nodes:
-        if node in floats:
-            groups[levels[node.name]].append(node)
-    made = [_island(region, nodes, tensor) for nodes in groups.values()]
+    for node in filter(floats.__contains__, region.nodes):
+        stage = max((stages.get(n, 0) + (n.op in custom) for n in node.producers), default=0)
+        stages[node] = stage = stage + (node.op in custom)
+        groups[levels[node.name], stage, node.name * (node.op in custom)].append(node)
+    made = [_island(region, groups[key], tensor) for key in sorted(groups)]
     return tuple(sorted([*ops, *made], key=lambda op: levels.get(op.layer, 0)))
 
 
