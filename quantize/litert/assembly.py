@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import tensorflow as tf
 from quantize.ir.expressions import Expr
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
+from quantize.litert import stored_weights
 from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
 from quantize.simulation.quantizers import Quantized
 from quantize.simulation.simulator import Simulator
@@ -65,12 +65,20 @@ class _Assembler:
             self.operators.append(Operator("FLOAT", inputs, outputs, {"island": op}))
         elif op.kernel in _EDGES:
             self.operators.append(Operator(_EDGES[op.kernel], inputs, outputs))
+        elif op.kernel == "EMBEDDING_LOOKUP" and inputs[1].dtype == "float16":
+            rows = outputs[0].like(f"{outputs[0].name}/float16", dtype="float16")
+            self.operators += [
+                Operator(op.kernel, inputs, [rows]),
+                Operator("DEQUANTIZE", [rows], outputs),
+            ]
         elif op.kernel == "FROM_INTEGER":
             code = "QUANTIZE" if inputs[0].is_quantized else "CAST"
             self.operators.append(Operator(code, inputs, outputs))
         else:
-            inputs = [inputs[i] for i in KERNELS[op.kernel].order or range(len(inputs))]
             attrs = dict(op.attrs)
+            if op.activations.mode == "dynamic":
+                attrs["asymmetric_quantize_inputs"] = True
+            inputs = [inputs[i] for i in KERNELS[op.kernel].order or range(len(inputs))]
             self.operators.append(Operator(op.kernel, inputs, outputs, attrs, op.activation))
 
     def _look_up(self, op: Op, x: FileTensor, y: FileTensor) -> None:
@@ -98,29 +106,31 @@ class _Assembler:
                 key, constant(f"const{len(self._stored)}", array, key[0])
             )
         # Ops that share weights get the same object from the simulator.
-        key = (id(quantized), op.kernel, op.bits)
+        key = (id(quantized), op.kernel if quantized.values.shape.rank != 2 else "", op.bits == 16)
         if key not in self._stored:
             self._stored[key] = self._quantized(op, slot, quantized)
-        return self._stored[key]
+        stored = self._stored[key]
+        reads_floats = op.activations.mode == "float" and op.kernel != "EMBEDDING_LOOKUP"
+        if not reads_floats or stored.dtype == "float32":
+            return stored
+        if stored not in self._stored:
+            self.operators.append(stored_weights.dequantizing(stored))
+            (self._stored[stored],) = self.operators[-1].outputs
+        return self._stored[stored]
 
     def _quantized(self, op: Op, slot: int, quantized: Quantized) -> FileTensor:
-        values, scale = np.asarray(quantized.values), np.ravel(quantized.scale)
         weights, layer = KERNELS[op.kernel].weights, op.layer.rpartition("/")[0] or op.layer
+        if weights and slot == 1:
+            target = self.simulator.plan.settings.target
+            return stored_weights.stored(op, quantized, f"{layer}/weights", target)
+        if quantized.scale is None:
+            return constant(f"{layer}/bias", quantized.values, "float32")
+        values, scale = np.asarray(quantized.values), np.ravel(quantized.scale)
         if weights is None:
             stored = FileTensor(f"{layer}/const", values.shape, f"int{op.bits}", scale)
             stored.zero_point = int(quantized.zero_point)
             stored.data = stored.encode(values)
             return stored
-        if slot == 2:
-            dtype = f"int{op.bits * 4}"
-            codes = np.rint(values / scale.astype(np.float64)).astype(dtype)
-            return FileTensor(f"{layer}/bias", codes.shape, dtype, scale, data=codes)
-        codes = _transposed(np.rint(values / scale).astype(np.int8), weights.permutation)
-        is_packed = weights.is_packed(op, self.simulator.plan.settings.target)
-        axis = weights.channel_axis if op.weights.per_channel else 0
-        dtype = "int4" if is_packed else "int8"
-        return FileTensor(f"{layer}/weights", codes.shape, dtype, scale, 0, axis, codes)
-
-
-def _transposed(array: np.ndarray, permutation: Sequence[int]) -> np.ndarray:
-    return np.ascontiguousarray(array.transpose(permutation))
+        dtype = f"int{op.bits * 4}"
+        codes = np.rint(values / scale.astype(np.float64)).astype(dtype)
+        return FileTensor(f"{layer}/bias", codes.shape, dtype, scale, data=codes)

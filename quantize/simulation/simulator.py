@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from quantize.ir.expressions import Evaluator, Expr, sum_inputs
-from quantize.ir.ops import Op, Tensor
+from quantize.ir.ops import Op, Operand, Tensor
 from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS, RangeRule
 from quantize.kernels.table import compute
@@ -26,9 +26,12 @@ class FloatSimulator:
     def __init__(self, read: Callable[[str], Any]) -> None:
         """`read` gives a variable, or a graph's tensor that the input's values do not affect."""
         self.values: dict[str, tf.Tensor] = {}
-        self.evaluate = Evaluator(
-            lambda name: self.values[name] if name in self.values else read(name)
-        )
+        self._read = lambda name: self.values[name] if name in self.values else read(name)
+        self.evaluate = Evaluator(self._read)
+
+    def forget(self) -> None:
+        """Drops what was derived from the weights, for a caller that goes layer by layer."""
+        self.evaluate = Evaluator(self._read)
 
     def admit(self, tensor: Tensor, value: Any) -> None:
         """Sets a tensor that no op of this simulator produced, such as an input."""
@@ -44,8 +47,10 @@ class FloatSimulator:
         return compute(op, self.operands(op))
 
     def operands(self, op: Op) -> list[tf.Tensor]:
-        inputs = op.inputs
-        return [self.values[x.name] if isinstance(x, Tensor) else self.evaluate(x) for x in inputs]
+        return list(map(self._operand, op.inputs))
+
+    def _operand(self, x: Operand) -> tf.Tensor:
+        return self.values[x.name] if isinstance(x, Tensor) else self.evaluate(x)
 
 
 class Simulator(FloatSimulator):
@@ -68,6 +73,11 @@ class Simulator(FloatSimulator):
             if KERNELS[op.kernel].weights:
                 self._sharers[_weight_key(op)].setdefault(self._bias_key(op), op)
 
+    def forget(self) -> None:
+        super().forget()
+        self._weights.clear()
+        self._constants.clear()
+
     def grid(self, tensor: Tensor) -> Grid:
         return self.grids[self.plan.range_numbers[tensor.name]]
 
@@ -86,11 +96,20 @@ class Simulator(FloatSimulator):
 
     def operands(self, op: Op) -> list[tf.Tensor]:
         constants = self.constants(op)
-        operands = super().operands(op)
-        return [constants[i].values if i in constants else x for i, x in enumerate(operands)]
+        operands = [
+            constants[i].values if i in constants else self._operand(x)
+            for i, x in enumerate(op.inputs)
+        ]
+        if op.activations.mode == "dynamic":
+            # A dense layer has a scale for each row, and a convolution one for each image.
+            axes = [-1] if op.kernel == "FULLY_CONNECTED" else [1, 2, 3]
+            operands[0] = quantizers.quantize_dynamically(operands[0], axes)
+        return operands
 
     def _results(self, op: Op) -> list[tf.Tensor]:
         kernel, operands = KERNELS[op.kernel], self.operands(op)
+        if op.activations.mode != "static":
+            return compute(op, operands)
         if kernel.interpolates and op.bits == 16:
             results = [self._interpolated(op, *operands)]
         elif self.learns and _is_pointwise(op, operands):
@@ -149,20 +168,27 @@ class Simulator(FloatSimulator):
         return self._constants[key]
 
     def _bias_key(self, op: Op) -> Any:
-        return op.inputs[2], self.plan.range_numbers[op.tensors[0].name]
+        return op.inputs[2:3], self.plan.range_numbers.get(op.tensors[0].name)
 
     def _linear(self, op: Op) -> dict[int, Quantized]:
-        weights, bias = self.weights(op), self._static(op, 2)
+        weights = self.weights(op)
+        if op.kernel == "EMBEDDING_LOOKUP":
+            return {1: weights}
+        bias = self._static(op, 2)
         if op.input_mean:
             errors = (self._static(op, 1) - weights.values) * self.evaluate(op.input_mean)
             bias += sum_inputs(errors)
+        if op.activations.mode != "static":
+            return {1: weights, 2: Quantized(bias, None)}
         scale = self.grid(op.tensors[0]).scale * weights.scale
         return {1: weights, 2: quantizers.quantize_bias(bias, scale, self._rounding)}
 
     def _static(self, op: Op, slot: int) -> tf.Tensor:
         operand = op.inputs[slot]
         assert isinstance(operand, Expr)
-        return self.evaluate(operand)
+        # Eagerly, only the rounded weights are kept. A graph must compute each expression once.
+        is_kept = not (KERNELS[op.kernel].weights and tf.executing_eagerly())
+        return self.evaluate(operand) if is_kept else self.evaluate.once(operand)
 
     def weights(self, op: Op) -> Quantized:
         """Returns an op's weights. Ops that share them get one grid, which suits them all."""
@@ -178,19 +204,26 @@ class Simulator(FloatSimulator):
         return self._weights[key]
 
     def _rounded_weights(self, op: Op) -> Quantized:
+        weights, spec = self._static(op, 1), op.weights
+        if spec.mode == "float":
+            if spec.bits == 16:
+                weights = quantizers.with_identity_gradient(weights, quantizers.to_float16)
+            return Quantized(weights, None)
+        clip_ratio = self.evaluate(op.clip_ratio) if op.clip_ratio else None
+        is_learned = self.learns and spec.bits < 8
+        rounding = gradients.learning_scale(spec.bits) if is_learned else self._rounding
+        if spec.block_size:
+            return quantizers.quantize_blocks(weights, spec, clip_ratio, rounding)
         floors = map(self._least_weight_scale, self._sharers[_weight_key(op)].values())
-        is_learned = self.learns and op.weights.bits < 8
+        least_scale = tf.stop_gradient(functools.reduce(tf.maximum, floors))
         return quantizers.quantize_weights(
-            self._static(op, 1),
-            op.weights.bits,
-            op.weights.per_channel,
-            self.evaluate(op.clip_ratio) if op.clip_ratio else None,
-            tf.stop_gradient(functools.reduce(tf.maximum, floors)),
-            gradients.learning_scale(op.weights.bits) if is_learned else self._rounding,
+            weights, spec.bits, spec.per_channel, clip_ratio, least_scale, rounding
         )
 
     def _least_weight_scale(self, op: Op) -> tf.Tensor:
         """A channel's scale must leave room for its bias, and a rescale that is not zero."""
+        if op.activations.mode != "static":
+            return tf.constant(quantizers.MIN_SPAN**2)
         for_bias = tf.abs(self._static(op, 2)) * (1 / quantizers.MAX_BIAS[op.bits])
         least_ratio = KERNELS[op.kernel].least_ratio(op.bits)
         for_rescale = self.grid(op.outputs[0]).scale * (4 * least_ratio)
@@ -234,7 +267,7 @@ class Simulator(FloatSimulator):
 
 
 def _weight_key(op: Op) -> Any:
-    return op.inputs[1], op.weights.bits, op.weights.per_channel, op.clip_ratio
+    return op.inputs[1], op.weights, op.clip_ratio
 
 
 def _is_pointwise(op: Op, operands: list[tf.Tensor]) -> bool:

@@ -61,7 +61,7 @@ def choose_losses(program: Program, plan: Plan, targets: Sequence[np.ndarray]) -
     for i, port in enumerate(program.outputs):
         # Where values decide the size, as of a list of detections, elements do not pair up.
         varies = is_fixed_size and None in port.shape[1:]
-        if plan.outputs[i].is_real and tf.as_dtype(port.dtype).is_floating and not varies:
+        if plan.outputs[i].is_floating and tf.as_dtype(port.dtype).is_floating and not varies:
             kernel = _last_kernel(plan, i)
             losses[i] = _BY_KERNEL.get(kernel) or _squared_error(targets[i])
     if not losses:
@@ -77,7 +77,7 @@ def _last_kernel(plan: Plan, output: int) -> str:
     producers = plan.producers
     op = producers.get(plan.outputs[output])
     while op and (KERNELS[op.kernel].keeps_range or op.kernel == "QUANTIZE"):
-        sources = [x for x in op.tensors if x.is_real]
+        sources = [x for x in op.tensors if x.is_floating]
         op = producers.get(sources[0]) if len(sources) == 1 else None
     return op.kernel if op else ""
 

@@ -27,7 +27,7 @@ def spare_cheap_layers(plan: Plan, evaluate: Evaluator) -> Plan:
     """Keeps the smallest layers at 8 bits: they add few bytes, and have few weights to average
     errors over. A width that a rule asks for stays."""
     users = weight_users(plan)
-    sizes = {weights: math.prod(evaluate(weights).shape) for weights in users}
+    sizes = {weights: math.prod(evaluate.once(weights).shape) for weights in users}
     total = sum(sizes.values())
     allowances = {
         True: total * DEPTHWISE_SHARE,
@@ -36,13 +36,13 @@ def spare_cheap_layers(plan: Plan, evaluate: Evaluator) -> Plan:
     spared = set()
     for weights in sorted(users, key=sizes.__getitem__):
         ops = users[weights]
-        if any(s.weights.bits == 8 or plan.settings.rule_for(*s.nodes).weight_bits for s in ops):
+        if any(s.weights.bits >= 8 or plan.settings.rule_for(*s.nodes).weight_bits for s in ops):
             continue
         is_depthwise = ops[0].kernel == "DEPTHWISE_CONV_2D"
         if sizes[weights] <= allowances[is_depthwise]:
             allowances[is_depthwise] -= sizes[weights]
             spared.update(ops)
-    widened = (op.with_weights(bits=8) if op in spared else op for op in plan.ops)
+    widened = (op.with_weights(bits=8, block_size=None) if op in spared else op for op in plan.ops)
     return dataclasses.replace(plan, ops=tuple(widened))
 
 
@@ -61,6 +61,12 @@ def share_even_scales(plan: Plan, evaluate: Evaluator) -> Plan:
     return dataclasses.replace(plan, ops=tuple(ops))
 
 
+def _scale_shape(op: Op) -> list[int]:
+    # A table's rows are not its result's channels, so they share one ratio.
+    has_channels = op.weights.per_channel and op.kernel != "EMBEDDING_LOOKUP"
+    return [op.outputs[0].shape[-1] or 1] if has_channels else []
+
+
 def learn_scales(plan: Plan, tuning: Tuning) -> Plan:
     """Gives each layer with weights of under 8 bits a reach that training can move."""
     changed = {}
@@ -68,9 +74,7 @@ def learn_scales(plan: Plan, tuning: Tuning) -> Plan:
         reaches = {}
         for op in ops:
             if op.weights.bits < 8 and op.clip_ratio is None:
-                kind = op.weights.bits, op.weights.per_channel
-                if kind not in reaches:
-                    shape = op.outputs[0].shape[-1:] if op.weights.per_channel else ()
-                    reaches[kind] = tuning.reach(op, np.ones([size or 1 for size in shape]))
-                changed[op] = op.replace(clip_ratio=reaches[kind])
+                if op.weights not in reaches:
+                    reaches[op.weights] = tuning.reach(op, np.ones(_scale_shape(op)))
+                changed[op] = op.replace(clip_ratio=reaches[op.weights])
     return dataclasses.replace(plan, ops=tuple(changed.get(op, op) for op in plan.ops))
