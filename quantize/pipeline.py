@@ -12,18 +12,22 @@ from quantize.ir.plan import Plan
 from quantize.ir.program import Program, Variable
 from quantize.passes import affine_folding, float_activations, planning, shared_norms
 from quantize.passes.compilation import CONSTANTS, STATISTICS, Compilation, Pass
+from quantize.passes.legalize import zero_points
 from quantize.passes.precision import weight_bits
 from quantize.settings import Settings
 
 _FOLD = (Pass(affine_folding.fold_affine_inputs, (STATISTICS,)),)
 _SIMPLIFY = (Pass(planning.compose_at_8_bits, (STATISTICS,)),)
 _SPLIT_TABLES = (Pass(planning.split_tables, (STATISTICS,)),)
+_SYMMETRIC = Pass(lambda c: zero_points.with_symmetric_operands(c.plan))
 _PLAN = (
     Pass(planning.plan_by_statistics),
+    _SYMMETRIC,
     Pass(lambda c: imported_ranges.keep_weight_grids(c.program, c.plan)),
 )
 _MEASURE = (
     Pass(planning.choose_precision, (CONSTANTS,)),
+    _SYMMETRIC,
     Pass(lambda c: imported_ranges.keep_weight_grids(c.program, c.plan)),
     Pass(lambda c: weight_bits.share_even_scales(c.plan, c.evaluate)),
 )
