@@ -25,7 +25,9 @@ from quantize.kernels import (  # noqa: F401 (each adds its rows)
     softmax,
 )
 from quantize.kernels.builder import LOWERINGS, Builder
-from quantize.kernels.table import KERNELS, Kernel, RangeRule
+from quantize.kernels.table import KERNELS, Clipping, Kernel, RangeRule, kernels_where
+
+__all__ = ["KERNELS", "LOWERINGS", "Clipping", "Kernel", "RangeRule", "kernels_where"]
 
 
 def _one_to_one(kernel: Kernel, node: Node, b: Builder) -> Tensor:

@@ -157,3 +157,7 @@ def compute(op: Op, operands: list[tf.Tensor], activate: bool = True) -> list[tf
     if op.activation and activate:
         result = ACTIVATIONS[op.activation](result)
     return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def kernels_where(has_property: Callable[[Kernel], object]) -> frozenset[str]:
+    return frozenset(name for name, kernel in KERNELS.items() if has_property(kernel))

@@ -9,7 +9,7 @@ import numpy as np
 
 from graph_transforms.attributes import Shape
 from quantize.ir.builder import Declined
-from quantize.kernels import KERNELS
+from quantize.kernels import KERNELS, kernels_where
 from quantize.litert.legalize.builder import FileBuilder, fixed, merged, rewrite, values_of
 from quantize.litert.legalize.layers import dense_on_rows
 from quantize.litert.operators import FileTensor, Operator
@@ -233,8 +233,7 @@ def _broadcast_to(b: FileBuilder, op: Operator) -> None:
     b.finish(_broadcast(b, x, _aligned(x, len(y.shape)), y.signature), y)
 
 
-@rewrite
-def reshape(b: FileBuilder, op: Operator) -> None:
+def _reshape(b: FileBuilder, op: Operator) -> None:
     b.copy(op.inputs[0], *op.outputs)
 
 
@@ -252,8 +251,8 @@ _FORMS = {
     "FULLY_CONNECTED": dense_on_rows,
     "GATHER": _gather,
     "BROADCAST_TO": _broadcast_to,
-    **{name: _reduction for name, kernel in KERNELS.items() if kernel.reduces},
-    **{name: reshape for name, kernel in KERNELS.items() if kernel.only_reshapes},
+    **dict.fromkeys(kernels_where(lambda kernel: kernel.reduces), _reduction),
+    **dict.fromkeys(kernels_where(lambda kernel: kernel.only_reshapes), _reshape),
     **dict.fromkeys(["SOFTMAX", "LOG_SOFTMAX", "TOPK_V2"], _along_last),
     **dict.fromkeys(["CONCATENATION", "PACK", "UNPACK", *_AXIS_OPERANDS], _along_one_axis),
     **dict.fromkeys(["SLICE", "STRIDED_SLICE"], slice_each_axis),
