@@ -48,18 +48,21 @@ def with_identity_gradient(x: tf.Tensor, rounded: Callable[[tf.Tensor], tf.Tenso
     return rounded(x) if tf.executing_eagerly() else straight_through(x, rounded(x))
 
 
-def make_grid(low: tf.Tensor, high: tf.Tensor, bits: Any) -> Grid:
+def make_grid(low: tf.Tensor, high: tf.Tensor, bits: Any, symmetric: Any = False) -> Grid:
     """Returns the grid for a range, or for vectors of them, moved so that zero is a level.
 
     At 16 bits the kernels need a zero point of 0, so the range becomes symmetric.
     """
     low, high = tf.minimum(low, 0.0), tf.maximum(high, 0.0)
-    is_wide = np.asarray(bits) == 16
+    is_symmetric = (np.asarray(bits) == 16) | symmetric
     levels = (2.0 ** np.asarray(bits) - 1).astype(np.float32)
-    span = tf.where(is_wide, tf.maximum(-low, high) * (65535 / 32767), high - low)
+    half = (levels + 1) / 2
+    # At 8 bits the lowest code counts too, so that a range made from its own ends stays as it is.
+    peak = tf.maximum(-low * np.where(symmetric, 127 / 128, 1).astype(np.float32), high)
+    span = tf.where(is_symmetric, peak * (levels / (half - 1)), high - low)
     scale = tf.maximum(span, MIN_SPAN) / levels
-    below = tf.where(is_wide, 32768.0, straight_through(-low / scale, tf.round(-low / scale)))
-    zero_point = tf.round(below) - (levels + 1) / 2
+    below = tf.where(is_symmetric, half, straight_through(-low / scale, tf.round(-low / scale)))
+    zero_point = tf.round(below) - half
     return Grid(-below * scale, (levels - below) * scale, scale, zero_point, bits)
 
 
@@ -87,7 +90,8 @@ class Grids:
         ]
         least, most = np.reshape(limits, (-1, 2, 2)).astype(np.float32).transpose(2, 0, 1)
         low, high = tf.unstack(tf.minimum(tf.maximum(bounds, least), most), axis=1)
-        self.all = make_grid(low, high, np.array([r.bits for r in ranges]))
+        symmetric = np.array([r.symmetric for r in ranges], bool)
+        self.all = make_grid(low, high, np.array([r.bits for r in ranges]), symmetric)
         # Kernels compare a fixed scale exactly, so it must not come out of a division.
         is_fixed = np.array([bool(r.fixed) for r in ranges], bool)
         scales = np.array([r.fixed[0] if r.fixed else 0 for r in ranges], np.float32)
@@ -124,13 +128,17 @@ def second_rounding(sum_scale: tf.Tensor, grid: Grid) -> tf.Tensor:
 
 
 def quantize_constant(
-    x: tf.Tensor, bits: int, least_scale: Any, rounding: Rounding = with_identity_gradient
+    x: tf.Tensor,
+    bits: int,
+    least_scale: Any,
+    rounding: Rounding = with_identity_gradient,
+    symmetric: bool = False,
 ) -> Quantized:
     """Rounds an operand of ADD, MUL and the like to a grid of its own."""
     fixed = tf.stop_gradient(x)
     low, high = tf.reduce_min(fixed), tf.reduce_max(fixed)
     high = tf.maximum(high, tf.minimum(low, 0.0) + tf.stop_gradient(least_scale) * 2**bits)
-    grid = make_grid(low, high, bits)
+    grid = make_grid(low, high, bits, symmetric and bits == 8)
     return Quantized(rounding(x, lambda x: quantize(x, grid)), grid.scale, grid.zero_point)
 
 

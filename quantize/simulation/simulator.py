@@ -18,6 +18,9 @@ from quantize.simulation import gradients, quantizers
 from quantize.simulation.quantizers import Grid, Grids, Quantized
 from quantize.targets import TARGETS
 
+# The largest sum of one channel's weight codes that Vela takes. Times 255, it still fits 32 bits.
+MAX_WEIGHT_SUM = 127 * 2**16
+
 
 class FloatSimulator:
     """Runs ops without rounding. It keeps what it derives from weights and shapes, so it serves
@@ -227,7 +230,13 @@ class Simulator(FloatSimulator):
         for_bias = tf.abs(self._static(op, 2)) * (1 / quantizers.MAX_BIAS[op.bits])
         least_ratio = KERNELS[op.kernel].least_ratio(op.bits)
         for_rescale = self.grid(op.outputs[0]).scale * (4 * least_ratio)
-        return tf.maximum(for_bias, for_rescale) / self.grid(op.tensors[0]).scale
+        source, weights = self.grid(op.tensors[0]).scale, self._static(op, 1)
+        least = tf.maximum(for_bias, for_rescale) / source
+        if (count := weights.shape[:-1].num_elements()) <= MAX_WEIGHT_SUM // 254:
+            return least
+        # In so long a sum the codes must be small enough that no input can wrap the accumulator.
+        total = sum_inputs(tf.abs(weights)) + tf.abs(self._static(op, 2)) / (source * 2**op.bits)
+        return tf.maximum(least, total / max(MAX_WEIGHT_SUM - count / 2, MAX_WEIGHT_SUM / 2))
 
     def _others(self, op: Op) -> dict[int, Quantized]:
         if not any(tensor.is_real for tensor in (*op.tensors, *op.outputs)):
@@ -263,7 +272,8 @@ class Simulator(FloatSimulator):
             return tf.maximum(tf.minimum(x, tf.stop_gradient(reach)), tf.stop_gradient(-reach))
 
         value = gradients.passing(value, clipped) if self.learns else clipped(value)
-        return quantizers.quantize_constant(value, op.bits, least_scale, self._rounding)
+        symmetric = op.kernel in TARGETS[self.plan.settings.target].symmetric_operands
+        return quantizers.quantize_constant(value, op.bits, least_scale, self._rounding, symmetric)
 
 
 def _weight_key(op: Op) -> Any:
