@@ -17,6 +17,7 @@ from quantize.ir.expressions import sum_inputs
 from quantize.ir.ops import Op
 from quantize.ir.plan import Plan
 from quantize.ir.tuning import CORRECTION, Tuning
+from quantize.kernels import kernels_where
 from quantize.kernels.table import ACTIVATIONS, compute
 from quantize.simulation.lockstep import Lockstep
 
@@ -26,7 +27,7 @@ MAX_INPUTS = 4608  # For error feedback, whose cost grows with the cube of a lay
 # 8-bit weights add little error, so only the cheapest layers get it, up to this much work.
 WORK_AT_8_BITS = 2**34
 SLIGHT = 1 / 8  # In steps of the output, whose own rounding is over twice that.
-_RECTIFIERS = frozenset({"RELU", "RELU6", "HARD_SWISH", "GELU", "LEAKY_RELU", "PRELU"})
+_RECTIFIERS = kernels_where(lambda kernel: kernel.rectifies)
 
 Places = list[np.ndarray]  # Rows of each batch's output.
 

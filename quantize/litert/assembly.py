@@ -15,8 +15,6 @@ from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
 from quantize.simulation.quantizers import Quantized
 from quantize.simulation.simulator import Simulator
 
-_EDGES = {"TO_FLOAT": "DEQUANTIZE", "FROM_FLOAT": "QUANTIZE"}
-
 
 def assemble(simulator: Simulator) -> FileGraph:
     """Returns the file for a simulator that has run every op once, and kept its values.
@@ -54,7 +52,7 @@ class _Assembler:
         return made
 
     def add(self, op: Op) -> None:
-        if op.kernel in ("IDENTITY", "FAKE_QUANT"):
+        if KERNELS[op.kernel].written_as == "":
             self.tensors[op.outputs[0].name] = self.tensors[op.tensors[0].name]
             return
         inputs = [self._operand(op, slot) for slot in range(len(op.inputs))]
@@ -63,8 +61,8 @@ class _Assembler:
             self._look_up(op, *inputs, *outputs)
         elif op.kernel == "FLOAT":
             self.operators.append(Operator("FLOAT", inputs, outputs, {"island": op}))
-        elif op.kernel in _EDGES:
-            self.operators.append(Operator(_EDGES[op.kernel], inputs, outputs))
+        elif builtin := KERNELS[op.kernel].written_as:
+            self.operators.append(Operator(builtin, inputs, outputs))
         elif op.kernel == "EMBEDDING_LOOKUP" and inputs[1].dtype == "float16":
             rows = outputs[0].like(f"{outputs[0].name}/float16", dtype="float16")
             self.operators += [
