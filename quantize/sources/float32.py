@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from graph_transforms import attributes
+from graph_transforms import attributes, signatures
+from quantize.sources import custom_ops
 from quantize.sources.source import Source
 
 _OTHER_FLOATS = (tf.float16, tf.bfloat16, tf.float64)
@@ -18,9 +20,10 @@ _FLOAT32 = tf.float32.as_datatype_enum
 
 def make_plain(source: Source) -> Source:
     """Edits the source's graph in place, and returns the source with float32 variables."""
+    custom_ops.define(source.graph_def)
     for node in source.graph_def.node:
         _make_node_plain(node)
-    for function in source.graph_def.library.function:
+    for function in filterfalse(signatures.is_opaque, source.graph_def.library.function):
         for field in ("attr", "arg_attr"):
             function.ClearField(field)
         for argument in (*function.signature.input_arg, *function.signature.output_arg):
