@@ -31,11 +31,6 @@ _LIMIT_MARGIN = 1.01
 _MAX_LISTED = 5
 _PROBES = 1025
 _AVERAGES = frozenset({"MEAN", "QUANTIZE", "FROM_INTEGER", "CAST"})
-_ARITHMETIC = frozenset({"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "PRELU"})
-_FUNCTIONS = frozenset(
-    {"ABS", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOOKUP", "RELU_0_TO_1"}
-    | {"RELU_N1_TO_1"}
-)
 
 
 def is_trained(lowered: LoweredGraph) -> bool:
@@ -141,10 +136,11 @@ def _result(op: Op, known: dict[Tensor, Interval], evaluate: Evaluator) -> Inter
         constants = [evaluate(x) for x in op.expressions if _is_constant(x, evaluate)]
         ends = [known[x] for x in data] + [_hull(c.numpy()) for c in constants]
         return _hull(np.array(ends)) if ends else None
-    if op.kernel in _FUNCTIONS:
+    # A function with no value at zero is unbounded near it.
+    if kernel.elementwise and len(op.inputs) == 1 and kernel.undefined is None:
         probes = tf.constant(np.linspace(*known[data[0]], _PROBES), tf.float32)
         values = np.asarray(compute(op, [probes])[0])
-    elif op.kernel in _ARITHMETIC or _is_scale(op):
+    elif (kernel.elementwise and len(op.inputs) == 2) or _is_scale(op):
         # These take their extremes at the operands' ends, or at zero.
         choices = [
             [tf.constant(end, tf.float32, [1] * x.rank) for end in known[x]]
