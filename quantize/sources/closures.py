@@ -115,7 +115,8 @@ def name_functions_by_content(graph: Graph) -> None:
             renamed[callee.name] = function
         callee.name = renamed[callee.name].signature.name
 
-    if any(node.op in functions for function in functions.values() for node in function.node_def):
+    inner = (node for function in functions.values() for node in function.node_def)
+    if any(node.op in functions for node in (*graph, *inner)):
         return  # Calls by op type come from files, whose names do not vary.
     for node in graph:
         proto = NodeDef()

@@ -127,7 +127,10 @@ def _guess_outputs(graph: Graph, inputs: Iterable[Value], source: Source) -> dic
         likely = [value for value in found if "gradients" not in value.name]
         hint = f" Nothing reads {_listed(likely)}." if likely else ""
         raise ModelError(f"The graph does not say which its outputs are. Give `outputs`.{hint}")
-    return {value.node.name: value for value in found}
+    # A call's results are all wanted, such as a detector's boxes, classes, scores and count.
+    counts = {f.signature.name: len(f.signature.output_arg) for f in graph.library.function}
+    found = [y.node.output(index) for y in found for index in range(counts.get(y.node.op, 1))]
+    return {value.name.removesuffix(":0"): value for value in found}
 
 
 def _guess_inputs(graph: Graph, request: Request) -> dict[str, Value]:
