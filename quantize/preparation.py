@@ -30,7 +30,8 @@ def prepare(
     data: Any = None,
     *,
     weight_bits: int = 8,
-    activation_bits: int = 8,
+    activation_bits: int | str = 8,
+    block_size: int | None = None,
     per_channel: bool = True,
     target: str = "litert",
     effort: str = "best",
@@ -53,7 +54,13 @@ def prepare(
     """
     check_choice("effort", effort, ["best", "fast"])
     settings = Settings(
-        weight_bits, activation_bits, per_channel, target, read_rules(rules), allow_float
+        weight_bits,
+        activation_bits,
+        per_channel,
+        target,
+        read_rules(rules),
+        allow_float,
+        block_size=block_size,
     )
     if not isinstance(signature, str | None) and target != "litert":
         raise QuantizeError(
@@ -76,8 +83,9 @@ def prepare(
     if collected is None:
         program, lowered = lower_program(program, settings)
         refuse_floats(lowered.floats, settings)
-        plan, bounds = imported_ranges.without_data(program, lowered, settings)
-        qmodel = QuantizedModel(program, plan, bounds, imported_ranges.sample_shapes(program))
+        plan, bounds, tuning = pipeline.without_data(program, lowered, settings)
+        sizes = imported_ranges.sample_shapes(program)
+        qmodel = QuantizedModel(program, plan, bounds, sizes, tuning)
     else:
         samples = collected.fit_to(program.inputs, program.batch_size)
         program, lowered = lower_program(program, settings, [x.shape[1:] for x in samples.inputs])
@@ -117,7 +125,10 @@ def calibrate(
 ) -> QuantizedModel:
     """Plans a graph, and sets its ranges from the samples. The best effort also tunes weights."""
     samples = samples if program.states else observation.without_outliers(samples)
-    passes = pipeline.passes_for(lowered, effort, from_scratch)
+    if settings.has_float_activations:
+        passes = pipeline.weight_passes_for(effort, from_scratch)
+    else:
+        passes = pipeline.passes_for(lowered, effort, from_scratch)
     result = Compilation(lowered, settings, program, samples).run(passes)
     examples = hold_out(samples, effort, is_series=bool(program.states))
     sample_shapes = [x.shape[1:] for x in samples.inputs]
