@@ -103,7 +103,7 @@ class _Sharing:
         return copy
 
     def _share(self, op: Op, inputs: list[Tensor], outputs: list[Tensor], fixed: Any) -> Op:
-        has_constants = bool(op.expressions) and not op.kernel.startswith("GATHER")
+        has_constants = bool(op.expressions) and not KERNELS[op.kernel].gathers
         grids = {self.groups.range(x).fixed for x in inputs}
         if len(grids) == 1 and not has_constants:
             fixed = fixed or grids.pop()
