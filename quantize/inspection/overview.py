@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from graph_transforms import collector
 from graph_transforms.attributes import Shape
-from quantize import sources, storage
+from quantize import pipeline, sources, storage
 from quantize.errors import QuantizeError
 from quantize.inspection import tflite
 from quantize.inspection.remedies import width_label
@@ -25,6 +25,7 @@ from quantize.ir.plan import Plan
 from quantize.ir.program import Program
 from quantize.kernels import KERNELS
 from quantize.litert.operators import FileTensor, Operator
+from quantize.litert.stored_weights import bits_per_weight
 from quantize.passes.lowering.lower import float_lines
 from quantize.passes.planning import make_plan
 from quantize.preparation import lower_program
@@ -68,7 +69,9 @@ class Layer:
     @property
     def width(self) -> str:
         bits = self.activation_bits
-        return width_label(self.weight_bits, bits) if bits else "float"
+        if bits or self.weight_bits in (None, 32):
+            return width_label(self.weight_bits, bits) if bits else "float"
+        return f"W{self.weight_bits} float"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -79,6 +82,7 @@ class Inspection:
     floats: tuple[FloatNode, ...]  # What stays float, and why.
     bytes: int
     is_estimate: bool  # Whether `bytes` is; a file's is exact.
+    scheme: str = ""  # Such as "dynamic range", if the model is not meant to be full-integer.
 
     def __str__(self) -> str:
         rows = [
@@ -86,6 +90,7 @@ class Inspection:
             for x in self.layers
         ]
         kind = f"{len(self.floats)} ops in float" if self.floats else "fully integer"
+        kind = self.scheme or kind
         lines = [
             *(f"input  {end}" for end in self.inputs),
             *(f"output {end}" for end in self.outputs),
@@ -108,7 +113,8 @@ def inspect(
     model: Any,
     *,
     weight_bits: int = 8,
-    activation_bits: int = 8,
+    activation_bits: int | str = 8,
+    block_size: int | None = None,
     per_channel: bool = True,
     target: str = "litert",
     rules: Rules = (),
@@ -120,7 +126,15 @@ def inspect(
     `signature` and `custom_objects`. Calibration may still widen a few tensors to 16 bits.
     """
     sources.check_keywords("inspect", loading)
-    settings = Settings(weight_bits, activation_bits, per_channel, target, read_rules(rules), True)
+    settings = Settings(
+        weight_bits,
+        activation_bits,
+        per_channel,
+        target,
+        read_rules(rules),
+        True,
+        block_size=block_size,
+    )
     is_file = tflite.is_tflite(model)
     model = model if is_file else storage.load(model) or model
     if is_file or isinstance(model, QuantizedModel):
@@ -133,8 +147,11 @@ def inspect(
             return _of_file(tflite.File(model))
         return _of_plan(model.program, model.plan, stored_operands(model.executor()))
     program, lowered = lower_program(sources.load(model, training=False, **loading), settings)
-    plan = make_plan(lowered, settings)
-    executor = Executor(program, plan, {v.tensor: v.value for v in program.variables})
+    if settings.has_float_activations:
+        plan, _, tuning = pipeline.without_data(program, lowered, settings)
+    else:
+        plan, tuning = make_plan(lowered, settings), ()
+    executor = Executor(program, plan, {v.tensor: v.value for v in (*program.variables, *tuning)})
     return _of_plan(program, plan, stored_operands(executor))
 
 
@@ -175,7 +192,11 @@ class _Sizes:
             if (value := self._constants.get(operand)) is None:
                 continue
             bits = op.bits if value.dtype == "float32" and op.kernel != "FLOAT" else 32
-            if weights and slot in (1, 2):
+            if op.activations.mode != "static":
+                bits = (
+                    bits_per_weight(op, value.shape, self._target) if weights and slot == 1 else 32
+                )
+            elif weights and slot in (1, 2):
                 is_packed = weights.is_packed(op, self._target)
                 bits = op.bits * 4 if slot == 2 else 4 if is_packed else 8
                 scales = value.shape[-1] if op.weights.per_channel else 1
@@ -186,8 +207,10 @@ class _Sizes:
 
 
 def _bits(op: Op) -> int | None:
-    if op.kernel == "FLOAT":
+    if op.kernel == "FLOAT" or op.activations.mode == "float":
         return None
+    if op.activations.mode == "dynamic":
+        return op.bits
     return op.bits if any(t.is_real for t in (*op.tensors, *op.outputs)) else 32
 
 
@@ -210,7 +233,7 @@ def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspec
         for ports in (program.inputs, program.outputs)
     )
     size = sizes.tables + sum(layer.bytes for layer in layers)
-    return Inspection(inputs, outputs, tuple(layers), plan.floats, size, is_estimate=True)
+    return Inspection(inputs, outputs, tuple(layers), plan.floats, size, True, plan.settings.scheme)
 
 
 def _of_file(file: tflite.File) -> Inspection:
