@@ -36,8 +36,6 @@ from quantize.simulation.model import QuantizedModel
 _OPEN_SIZE = 64  # Stands in for a size that varies. Few constants depend on one.
 # The bytes of the format's tables, less names and data.
 _FILE_BYTES, _OPERATOR_BYTES, _TENSOR_BYTES = 300, 30, 85
-_UNWRITTEN = ("IDENTITY", "FAKE_QUANT")
-_EDGES = {"TO_FLOAT": "DEQUANTIZE", "FROM_FLOAT": "QUANTIZE"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -219,14 +217,14 @@ def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspec
     layers = [
         Layer(
             op.layer,
-            "+".join(filter(None, [_EDGES.get(op.kernel, op.kernel), op.activation])),
+            "+".join(filter(None, [KERNELS[op.kernel].written_as or op.kernel, op.activation])),
             op.weights.bits if KERNELS[op.kernel].weights else None,
             _bits(op),
             op.outputs[0].shape if op.outputs else (),
             sizes.add(op),
         )
         for op in plan.ops
-        if op.kernel not in _UNWRITTEN
+        if KERNELS[op.kernel].written_as != ""
     ]
     inputs, outputs = (
         tuple(End(port.name, port.shape, port.dtype) for port in ports)

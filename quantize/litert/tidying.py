@@ -7,10 +7,12 @@ import dataclasses
 
 import numpy as np
 
+from quantize.kernels import kernels_where
 from quantize.kernels.convolution import same_padding
 from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
 
-_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
+_RESHAPES = kernels_where(lambda kernel: kernel.only_reshapes)
+_REDUCTIONS = kernels_where(lambda kernel: kernel.reduces)
 
 
 def reshape(x: FileTensor, y: FileTensor) -> Operator:
@@ -62,7 +64,7 @@ def _merged(op: Operator, before: Operator | None) -> Operator:
 def _with_result_shape(op: Operator, before: Operator, first: Operator | None) -> Operator:
     """Returns a RESHAPE, or else the operator before it, if that can keep its input's axes."""
     (y,), x = op.outputs, before.inputs[0]
-    if before.code in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"):
+    if before.code in _REDUCTIONS:
         if y.shape == tuple(1 if i in _parameter(before) else n for i, n in enumerate(x.shape)):
             return dataclasses.replace(before, outputs=[y], attrs={"keep_dims": True})
     elif before.code == "FULLY_CONNECTED":

@@ -15,11 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantize.kernels import kernels_where
 from quantize.litert.operators import FileGraph, FileTensor, Operator
 from quantize.memory import kernel_sets
 from quantize.memory.kernel_sets import ALIGNMENT, KernelSet, aligned, byte_size
 
-RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
+RESHAPES = kernels_where(lambda kernel: kernel.only_reshapes)
 ELEMENTWISE = frozenset(
     {
         *("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU", "ABS", "RSQRT"),
