@@ -22,6 +22,7 @@ from quantize.litert import (
     examples,
     flatbuffer,
     interface,
+    legalize,
     signatures,
     tidying,
 )
@@ -69,7 +70,9 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
     graph, simulators = _assemble(qmodel, shapes)
 
     converter.splice(graph, plan.settings.target)
+    legalize.legalize(graph, plan.settings.target)
     interface.connect(graph, program, input_types, output_types)
+    release = legalize.record_oldest_release(graph, plan.settings.target)
 
     content = flatbuffer.encode(graph)
     gaps = [checking.check(content, graph, simulator) for simulator in simulators]
@@ -84,6 +87,7 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
         mismatch=max(worst for worst, _ in gaps),
         output_mismatch=max(mean for _, mean in gaps),
         floats=plan.floats,
+        oldest_release=release,
         scheme=plan.settings.scheme,
         inputs=tuple(map(FilePort.of, graph.inputs)),
         outputs=tuple(map(FilePort.of, graph.outputs)),

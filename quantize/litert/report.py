@@ -11,6 +11,7 @@ from quantize.analysis.scores import Accuracy
 from quantize.ir.graph import FloatNode
 from quantize.litert.interface import FilePort
 from quantize.passes.lowering.lower import float_lines
+from quantize.targets.target import Release
 
 _NOT_MEASURED = (
     "not measured against the float model, as this model holds no samples; `quantize.compare` "
@@ -33,6 +34,12 @@ class ExportReport:
     notes: tuple[str, ...] = ()  # What calibration left out or widened, and any warning.
     accuracy: Accuracy | None = None  # Against the float model. None if there were no samples.
     scheme: str = ""  # Such as "dynamic range", if the file is not meant to be full-integer.
+    oldest_release: Release | None = None  # Every later one runs the file too. For LiteRT only.
+
+    @property
+    def min_runtime_version(self) -> str | None:
+        """That release in TensorFlow's numbering, as the file's metadata gives it."""
+        return self.oldest_release.runtime_version if self.oldest_release else None
 
     @property
     def sqnr(self) -> float | None:
@@ -54,6 +61,7 @@ class ExportReport:
             *(f"input {_described(port)}" for port in self.inputs),
             *(f"output {_described(port)}" for port in self.outputs),
             f"ops: {ops}",
+            *([f"runs on {self.oldest_release} and later"] if self.oldest_release else []),
             f"LiteRT against the simulation, in integer levels: each op alone is within "
             f"{self.mismatch}; carried through all ops, that moves the outputs by "
             f"{self.output_mismatch:.2f} on average",
