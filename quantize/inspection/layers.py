@@ -14,10 +14,10 @@ from quantize.inspection import tflite
 from quantize.inspection.paired_runs import PairedRun
 from quantize.ir.graph import readers_of
 from quantize.ir.ops import Op, Tensor
-from quantize.kernels import KERNELS
+from quantize.kernels import KERNELS, kernels_where
 from quantize.litert.operators import FileTensor, Operator
 
-_PASSING = frozenset({"QUANTIZE", "DEQUANTIZE", "RESHAPE", "EXPAND_DIMS", "SQUEEZE", "PAD"})
+_PASSING = kernels_where(lambda kernel: kernel.only_reshapes) | {"QUANTIZE", "DEQUANTIZE", "PAD"}
 _MOST_CANDIDATES = 16
 _FARTHEST = 0.7  # Of a tensor's energy. Unrelated values differ by 1 or more.
 
