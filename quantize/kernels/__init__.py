@@ -7,6 +7,7 @@ from quantize.ir.ops import Tensor
 from quantize.kernels import (  # noqa: F401 (each adds its rows)
     activations,
     arithmetic,
+    caches,
     compositions,
     convolution,
     einsum,
