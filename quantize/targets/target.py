@@ -65,6 +65,8 @@ class Target:
     lacking_for: Mapping[str, frozenset[str]] = field(default_factory=dict)
     has_int64: bool = True  # Without it, indices are held as int32.
     has_open_sizes: bool = False
+    has_arena: bool = False  # Whether it runs a file as it is in tflite-micro, whose RAM we plan.
+    vela: tuple[str, str] | None = None  # The accelerator and the system to ask Vela about.
     has_xnnpack: bool = False  # Whether XNNPACK runs the 8-bit ops that it can.
     float_operators: frozenset[str] | None = None  # For float islands. None is all of LiteRT's.
 

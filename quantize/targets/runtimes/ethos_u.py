@@ -111,6 +111,7 @@ TARGET = Target(
     only_8_bits=names("BATCH_MATMUL GELU"),
     lacking_for={"bool": names("PACK SPLIT SPLIT_V")},
     has_int64=False,
+    vela=("ethos-u55-128", "Ethos_U55_High_End_Embedded"),
     # tflite-micro runs what stays float, on the CPU beside the NPU.
     float_operators=tflite_micro.TARGET.float_operators,
     compresses_weights=True,

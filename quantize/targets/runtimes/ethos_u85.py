@@ -10,6 +10,7 @@ from quantize.targets.runtimes import ethos_u
 TARGET = dataclasses.replace(
     ethos_u.TARGET,
     name="ethos-u85",
+    vela=("ethos-u85-256", "Ethos_U85_SYS_Flash_High"),
     max_padded_stride=math.inf,
     objections={
         **{k: v for k, v in ethos_u.TARGET.objections.items() if k.startswith("RESIZE")},

@@ -112,6 +112,7 @@ TARGET = Target(
     only_8_bits=_ONLY_8_BITS,
     lacking_for={"bool": _NO_MASKS, "int32": _NO_INT32, "int64": _NO_INT64},
     has_int64=False,
+    has_arena=True,
     float_operators=_FLOAT_OPERATORS,
     packed_weights=dict.fromkeys(["CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"], ONLY_8),
     packs_per_tensor=names("FULLY_CONNECTED"),
