@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 BOTH = (8, 16)
 ONLY_8 = (8,)
+_ISLANDS = ("FLOAT", "TO_FLOAT", "FROM_FLOAT")  # Every target has these rows.
 
 
 def names(text: str) -> frozenset[str]:
@@ -94,7 +95,7 @@ class Target:
     releases: tuple[Release, ...] = ()  # From the oldest that the target supports.
 
     def widths(self, kernel: str) -> tuple[int, ...]:
-        if self.kernels is not None and kernel not in self.kernels:
+        if self.kernels is not None and kernel not in self.kernels and kernel not in _ISLANDS:
             return ()
         return ONLY_8 if kernel in self.only_8_bits else BOTH
 
