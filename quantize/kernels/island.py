@@ -97,5 +97,5 @@ def _compute(
 
 
 row("FLOAT", _compute, (1, 1))
-row("TO_FLOAT", lambda x: x, (2, 3), RangeRule.FOLLOWS)  # Written as DEQUANTIZE.
-row("FROM_FLOAT", lambda x: x, (1, 1))  # Written as QUANTIZE.
+row("TO_FLOAT", lambda x: x, (2, 3), RangeRule.FOLLOWS, written_as="DEQUANTIZE")
+row("FROM_FLOAT", lambda x: x, (1, 1), written_as="QUANTIZE")

@@ -17,12 +17,12 @@ from quantize.input_to_ops import InputToOps, Slot
 from quantize.ir.expressions import Evaluator, Expr
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
-from quantize.kernels import KERNELS, RangeRule
+from quantize.kernels import KERNELS, RangeRule, kernels_where
 from quantize.simulation import observing, quantizers
 from quantize.simulation.simulator import Simulator
 
 _CONVOLUTIONS = frozenset({"Conv2D", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative"})
-_MOVES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "IDENTITY"})
+_MOVES = kernels_where(lambda kernel: kernel.only_reshapes) | {"TRANSPOSE"}
 
 
 def unfolded(op: Op) -> tuple[Expr, Expr | None] | None:
@@ -58,7 +58,7 @@ def has_own_range(op: Op) -> bool:
     kernel = KERNELS[op.kernel]
     if not kernel.keeps_range or not any(x.is_real for x in op.tensors):
         return op.kernel != "QUANTIZE"
-    has_constants = bool(op.expressions) and not op.kernel.startswith("GATHER")
+    has_constants = bool(op.expressions) and not KERNELS[op.kernel].gathers
     return kernel.rule is RangeRule.SHARED and has_constants
 
 

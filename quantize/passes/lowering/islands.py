@@ -112,7 +112,7 @@ def drawn_in(region: Region, ops: Sequence[Op], floats: Collection[Node]) -> dic
 
 
 def _has_weights(op: Op) -> bool:
-    is_table = op.kernel.startswith("GATHER") and not isinstance(op.inputs[0], Tensor)
+    is_table = KERNELS[op.kernel].gathers and not isinstance(op.inputs[0], Tensor)
     is_scale = getattr(op.inputs[1:2] and op.inputs[1], "op", None) == "broadcast"
     return is_table or (KERNELS[op.kernel].weights is not None and not is_scale)
 
