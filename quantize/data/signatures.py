@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from quantize.data.samples import Samples
 from quantize.errors import DataError
@@ -39,3 +40,17 @@ def side_by_side(
         None if any(y is None for y in labels.values()) else labels,
         tuple(f"{name}: {note}" for name, part in zip(names, parts) for note in part.notes),
     )
+
+
+def by_port(inputs: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
+    """Turns {signature: its inputs, in order or by name} into a dict by the ports' own names."""
+    flat = {}
+    for name, given in inputs.items():
+        own = [port.name for port in ports if port.signature == name]
+        if not own:
+            flat[name] = given
+        elif isinstance(given, Mapping) and len(own) > 1:
+            flat.update((f"{name}/{key}", x) for key, x in given.items())
+        else:
+            flat.update(zip(own, tf.nest.flatten(given)))
+    return flat

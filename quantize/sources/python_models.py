@@ -286,6 +286,8 @@ def _trace(
         # One whole number for each sample may be a position, which a model takes as a scalar.
         scalars = [() if s.rank == 1 and t.is_integer else s for s, t in zip(shapes, dtypes)]
         attempts.append(([tf.TensorShape([1, *s[1:]] if s else s) for s in scalars], dtypes))
+        if () in scalars:  # The samples may then have a batch axis of their own.
+            attempts.append(([shape[1:] for shape in shapes], dtypes))
     unique = [attempt for i, attempt in enumerate(attempts) if attempt not in attempts[:i]]
     failures = []
     for sizes, types in unique:
