@@ -13,6 +13,7 @@ setuptools.setup(
     package_data={
         "quantize": ["py.typed"],
         "quantize.inspection": ["templates/*"],
+        "quantize.litert": ["templates/*"],
         "graph_transforms": ["py.typed"],
     },
     python_requires=">=3.11,<3.14",
