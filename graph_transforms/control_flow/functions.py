@@ -38,7 +38,8 @@ class Functions:
         self._bodies: dict[str, Body] = {}
 
     def is_call(self, op: str) -> bool:
-        return op in PARTITIONED_CALLS or op in self.protos
+        is_inlined = op in self.protos and not signatures.is_opaque(self.protos[op])
+        return is_inlined or op in PARTITIONED_CALLS
 
     def proto(self, name: str) -> Any:
         if name not in self.protos:
