@@ -52,7 +52,7 @@ def round_in_place(
         for y in op.outputs:
             if not y.is_internal:
                 take(y, not _only_moves(op))
-        if op.kernel.startswith("GATHER") and isinstance(table := op.inputs[0], Expr):
+        if KERNELS[op.kernel].gathers and isinstance(table := op.inputs[0], Expr):
             seen[op.outputs[0]] = inner.evaluate(table)  # A batch need not use every row.
     covered = {plan.range_numbers[tensor.name] for tensor in seen if tensor.is_real}
     seen.update((y, x) for y, x in hidden.items() if plan.range_numbers[y.name] not in covered)
