@@ -12,27 +12,9 @@ from quantize.ir.expressions import Expr
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program
-from quantize.kernels import KERNELS
+from quantize.kernels import KERNELS, kernels_where
 
-RESHAPES = frozenset({"IDENTITY", "QUANTIZE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
-# These commute with a positive scale for each channel. RELU6 does while nothing more reaches 6.
-_CHANNELWISE = frozenset(
-    [
-        "RELU",
-        "RELU6",
-        "LEAKY_RELU",
-        "PRELU",
-        "ABS",
-        "MAX_POOL_2D",
-        "AVERAGE_POOL_2D",
-        "RESIZE_BILINEAR",
-        "RESIZE_NEAREST_NEIGHBOR",
-        "PAD",
-        "MIRROR_PAD",
-        "SLICE",
-    ]
-)
-_REDUCTIONS = frozenset({"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"})
+RESHAPES = kernels_where(lambda kernel: kernel.only_reshapes) | {"QUANTIZE"}
 _ACTIVATIONS = (None, "RELU", "RELU6")
 _DROPOUT_OPS = frozenset({"Identity", "Mul", "RealDiv", "Select", "SelectV2"})
 _SHAPE_OPS = frozenset({"Shape", "Size", "Rank", "ZerosLike", "OnesLike"})
@@ -73,9 +55,9 @@ def _carried(op: Op) -> list[Tensor]:
     alike = [x for x in op.tensors if x.is_real and x.shape[-1:] == y.shape[-1:]]
     if op.kernel in RESHAPES:
         return [x for x in op.tensors[:1] if x.shape]
-    if op.kernel in _CHANNELWISE:
+    if KERNELS[op.kernel].commutes_with_scale:  # RELU6 does while nothing more reaches 6.
         return [x for x in alike if x == op.inputs[0]]
-    if op.kernel in _REDUCTIONS and getattr(op.inputs[1], "op", None) == "literal":
+    if KERNELS[op.kernel].reduces and getattr(op.inputs[1], "op", None) == "literal":
         return [] if op.tensors[0].rank - 1 in op.inputs[1].payload[2] else alike  # type: ignore[union-attr]
     if op.kernel in ("ADD", "SUB"):
         return alike if len(alike) == 2 else []

@@ -15,21 +15,14 @@ from quantize.kernels.softmax import MASK_MARGIN
 
 Extremes = dict[str, tuple[float, float]]
 
-# The sides on which a kernel takes one value far beyond the rest to be as good as another.
-_SATURATES = {
-    **dict.fromkeys(["SOFTMAX", "LOG_SOFTMAX", "EXP", "ELU", "ARG_MAX"], (-1,)),
-    **dict.fromkeys(["LOGISTIC", "TANH", "RELU_0_TO_1", "RELU_N1_TO_1"], (-1, 1)),
-    "ARG_MIN": (1,),
-}
 CERTAIN = -1e8  # An output that has this beside scores of a usual size can only be masked.
-_ENDS = ("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "EXP", "REDUCE_MAX", "MAX_POOL_2D", "ARG_MAX")
 
 
 def carriers(lowered: LoweredGraph) -> dict[Tensor, Tensor]:
     """Maps each tensor that may carry a mask to the logits that it reaches."""
     logits: dict[Tensor, Tensor] = {}
     for op in reversed(lowered.ops):
-        if op.kernel in _ENDS:
+        if KERNELS[op.kernel].takes_masks:
             logits.setdefault(op.tensors[0], op.tensors[0])
         elif _is_passing(op) and op.outputs[0] in logits:
             logits.update({x: logits[op.outputs[0]] for x in op.tensors if x.is_real})
@@ -87,7 +80,7 @@ class Masks:
     def _depth(self, op: Op, x: Tensor, depths: Mapping[Tensor, float]) -> float | None:
         """Returns infinity if the op needs the mask's true value, and None if it has no say."""
         y, keeps_range = op.outputs[0], KERNELS[op.kernel].keeps_range
-        if np.sign(self._masks[x]) in _SATURATES.get(op.kernel, ()):
+        if np.sign(self._masks[x]) in KERNELS[op.kernel].saturates:
             return MASK_MARGIN
         if not y.is_real:
             return None

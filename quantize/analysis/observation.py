@@ -22,6 +22,7 @@ from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Tensor
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program
+from quantize.kernels import KERNELS
 from quantize.passes.precision import norms
 from quantize.simulation.executor import Executor, batches
 
@@ -104,7 +105,7 @@ def observe(
     evaluate = evaluator(executor, samples)
     for op in ops:
         (y, *_), table = op.outputs, op.inputs[0]
-        if op.kernel.startswith("GATHER") and isinstance(table, Expr):
+        if KERNELS[op.kernel].gathers and isinstance(table, Expr):
             size = sizes.get(y.name, 0.0)
             record(y, evaluate(table), None)  # The samples need not use every row.
             sizes[y.name] = size

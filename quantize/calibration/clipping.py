@@ -12,19 +12,12 @@ from quantize.analysis.summaries import Summaries, Summary
 from quantize.ir.graph import closure
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
-from quantize.kernels import KERNELS
+from quantize.kernels import KERNELS, Clipping, kernels_where
 from quantize.kernels.table import compute
 from quantize.passes.logit_centring import logit_bounds
 
-# Kernels that flatten out, so that clipping their input there costs nothing.
-_SATURATING = frozenset(
-    ["LOGISTIC", "TANH", "HARD_SWISH", "GELU", "ELU", "RELU_N1_TO_1", "RELU_0_TO_1"]
-)
-# Kernels for which one clipped value is an error like any other. Not so for a maximum or a root.
-_TOLERANT = _SATURATING | frozenset(
-    ["ADD", "SUB", "MUL", "MEAN", "SUM", "BATCH_MATMUL", "LEAKY_RELU", "PRELU", "ABS", "QUANTIZE"]
-)
-_RANKING = frozenset(["MAX_POOL_2D", "REDUCE_MAX", "TOPK_V2", "ARG_MAX"])
+_SATURATING = kernels_where(lambda kernel: kernel.clipping is Clipping.FREE_WHERE_FLAT)
+_RANKING = kernels_where(lambda kernel: kernel.clipping is Clipping.MAKES_TIES)
 SHARES = np.geomspace(1 / 16, 1, 65)
 HEADROOMS = np.geomspace(1, 2, 17)[1:]
 WIDE_HEADROOM = 1.5  # At 16 bits rounding costs next to nothing, and clipping is what is left.
@@ -52,13 +45,13 @@ def readings(plan: Plan) -> dict[int, list[Reading]]:
             found[plan.range_numbers[y.name]].append((y, None))  # type: ignore[arg-type]
     # The samples need not use every row of a table, nor the largest integers.
     for op in plan.ops:
-        if op.kernel.startswith(("GATHER", "FROM_INTEGER")) and op.outputs[0].is_real:
+        if (KERNELS[op.kernel].gathers or op.kernel == "FROM_INTEGER") and op.outputs[0].is_real:
             found.pop(plan.range_numbers[op.outputs[0].name], None)
     return {n: list(places) for n, places in found.items() if not plan.ranges[n].fixed}
 
 
 def tolerates_clipping(places: Sequence[Reading]) -> bool:
-    return all(s and (s.kernel in _TOLERANT or KERNELS[s.kernel].weights) for _, s in places)
+    return all(s and KERNELS[s.kernel].tolerates_clipping for _, s in places)
 
 
 def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.ndarray:

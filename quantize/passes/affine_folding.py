@@ -17,14 +17,14 @@ from quantize.ir.builder import Declined
 from quantize.ir.expressions import Expr, call, literal
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op, Tensor
-from quantize.kernels import KERNELS
+from quantize.kernels import KERNELS, kernels_where
 from quantize.passes.compilation import Compilation
 from quantize.passes.precision.priors import is_square
 from quantize.simulation.executor import batches
 
 # The largest scale over the others. Past this, the other channels' weights would lose a bit.
 SPREAD = 2.0
-_RESHAPES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE")
+_RESHAPES = kernels_where(lambda kernel: kernel.only_reshapes) - {"IDENTITY"}  # It may be dropout.
 
 
 class _Affine(NamedTuple):
