@@ -14,7 +14,7 @@ py_library(
 py_library(
     name = "quantize_lib",
     srcs = glob(["quantize/**/*.py"]),
-    data = ["quantize/py.typed"] + glob(["quantize/inspection/templates/*"]),
+    data = ["quantize/py.typed"] + glob(["quantize/*/templates/*"]),
     imports = ["."],
     deps = [":graph_transforms_lib"],
 )
