@@ -10,13 +10,14 @@ from quantize.calibration import imported_ranges, ptq
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program, Variable
-from quantize.passes import affine_folding, float_activations, planning, shared_norms
+from quantize.passes import affine_folding, float_activations, planning, shared_norms, tied_tables
 from quantize.passes.compilation import CONSTANTS, STATISTICS, Compilation, Pass
 from quantize.passes.legalize import zero_points
 from quantize.passes.precision import weight_bits
 from quantize.settings import Settings
 
-_FOLD = (Pass(affine_folding.fold_affine_inputs, (STATISTICS,)),)
+_TIE = (Pass(tied_tables.tie_tables),)
+_FOLD = (*_TIE, Pass(affine_folding.fold_affine_inputs, (STATISTICS,)))
 _SIMPLIFY = (Pass(planning.compose_at_8_bits, (STATISTICS,)),)
 _SPLIT_TABLES = (Pass(planning.split_tables, (STATISTICS,)),)
 _SYMMETRIC = Pass(lambda c: zero_points.with_symmetric_operands(c.plan))
@@ -37,6 +38,7 @@ _TUNE = (
     Pass(ptq.min_max_ranges),
     Pass(ptq.tune, (CONSTANTS,)),
 )
+_SHARE_TABLES = (Pass(tied_tables.look_up_in_weights),)
 _LSQ = (Pass(lambda c: weight_bits.learn_scales(c.plan, c.tuning)),)
 
 FAST = (
@@ -46,16 +48,17 @@ FAST = (
     *_SPLIT_TABLES,
     *_MEASURE,
     Pass(ptq.min_max_ranges),
+    *_SHARE_TABLES,
     *_LSQ,
 )
-BEST = (*_FOLD, *_SIMPLIFY, *_SPLIT_TABLES, *_MEASURE, *_TUNE, *_LSQ)
+BEST = (*_FOLD, *_SIMPLIFY, *_SPLIT_TABLES, *_MEASURE, *_TUNE, *_SHARE_TABLES, *_LSQ)
 # Initial weights say little of the final ones, and trained ranges suit the ops as they are.
 FROM_SCRATCH = (Pass(ptq.keep_extremes), *_SPLIT_TABLES, *_PLAN, Pass(ptq.min_max_ranges), *_LSQ)
 # With no samples, only the graph's structure can choose the bit widths.
 SESSION = INSPECT = (Pass(planning.plan_by_priors),)
 # Dynamic range, weight-only and float16: there are no ranges, so samples only improve the weights.
-WEIGHTS_NEAREST = (Pass(float_activations.plan_weights), *_LSQ)
-WEIGHTS_BEST = (Pass(float_activations.plan_weights), *_LSQ)
+WEIGHTS_NEAREST = (*_TIE, Pass(float_activations.plan_weights), *_LSQ)
+WEIGHTS_BEST = (*_TIE, Pass(float_activations.plan_weights), *_LSQ)
 
 
 def weight_passes_for(effort: str, from_scratch: bool) -> tuple[Pass, ...]:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from graph_transforms.graph import Graph, Node, reachable
-from quantize.ir.expressions import Expr
+from quantize.ir.expressions import Expr, call
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program
@@ -43,8 +43,11 @@ def weight_users(plan: Plan) -> dict[Expr, list[Op]]:
 
 
 def sole_users(plan: Plan) -> set[Op]:
-    """Returns the ops with weights that no other op reads."""
-    return {ops[0] for ops in weight_users(plan).values() if len(ops) == 1}
+    """Returns the ops with weights that no other op reads, not even as a tied embedding."""
+    tables = {
+        call("transpose", x) for op in plan.ops if op.kernel == "GATHER" for x in op.expressions
+    }
+    return {ops[0] for w, ops in weight_users(plan).items() if len(ops) == 1 and w not in tables}
 
 
 def _carried(op: Op) -> list[Tensor]:

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from graph_transforms.graph import GraphDef
 from quantize.data import Samples
+from quantize.data.signatures import by_port
 from quantize.errors import DataError, ModelError, QuantizeError
 from quantize.ir.expressions import Expr
 from quantize.ir.plan import Plan
@@ -205,6 +206,8 @@ class QuantizedModel(DistributableModel):
     def _flatten(self, inputs: Any) -> list[Any]:
         ports, structure = self.program.inputs, self.program.input_structure
         names = ", ".join(port.name for port in ports)
+        if isinstance(inputs, Mapping) and self.program.signatures:
+            inputs = by_port(inputs, ports)
         if isinstance(inputs, Mapping) and all(port.name in inputs for port in ports):
             return [inputs[port.name] for port in ports]
         flat = tf.nest.flatten(inputs)
