@@ -40,8 +40,9 @@ RECORDS = {
     "program": _record(
         program.Program,
         "graph=graph_def inputs outputs input_structure output_structure variables states "
-        "training batch_size",
+        "training batch_size origin",
     ),
+    "origin": _record(program.Origin, "digest signature tensor_names metadata files"),
     "rule": _record(Rule, "pattern weight_bits activation_bits per_channel keep_float block_size"),
     "settings": _record(
         Settings,

@@ -69,7 +69,8 @@ def assign_widths(
         bits = kernel.only_width(op) or bits
         if bits not in (available := kernel.widths(settings.target)):
             bits = available[0]
-        if asked(op) or (kernel.keeps_range and not pinned.isdisjoint(op.tensors)):
+        is_exact = op.kernel == "FROM_INTEGER"  # Such as a detector's classes, given as floats.
+        if asked(op) or is_exact or (kernel.keeps_range and not pinned.isdisjoint(op.tensors)):
             pinned.update(op.outputs)
         op = op.renamed({x: converted(x, bits, op.nodes) for x in op.tensors})
         ops.append(_with_widths(op, bits, settings, settings.rule_for(*op.nodes)))
