@@ -30,7 +30,7 @@ for _op in _FLOAT_ONLY:
 
 
 def _look_up_rows(ids: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    return tf.transpose(tf.gather(weights, ids, axis=1))
+    return tf.transpose(tf.gather(weights, ids, axis=1), [*range(1, len(ids.shape) + 1), 0])
 
 
 # The table is held transposed: so each row has a scale, and a tied output layer the same weights.
@@ -39,6 +39,7 @@ row(
     _look_up_rows,
     (1, 1),
     weights=Weights((1, 0)),
+    tolerance=(1, 2),
     version=lambda op: {"int8": 4, "int4": 4, "int2": 5}.get(op.inputs[1].dtype, 1),
     bits=(),
 )

@@ -10,7 +10,7 @@ import tensorflow as tf
 from quantize.ir.expressions import Expr
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
-from quantize.litert import stored_weights
+from quantize.litert import lookups, stored_weights
 from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
 from quantize.simulation.quantizers import Quantized
 from quantize.simulation.simulator import Simulator
@@ -63,6 +63,8 @@ class _Assembler:
             self.operators.append(Operator("FLOAT", inputs, outputs, {"island": op}))
         elif builtin := KERNELS[op.kernel].written_as:
             self.operators.append(Operator(builtin, inputs, outputs))
+        elif op.kernel == "EMBEDDING_LOOKUP" and outputs[0].is_quantized:
+            self.operators += lookups.integer_lookup(*inputs, *outputs)
         elif op.kernel == "EMBEDDING_LOOKUP" and inputs[1].dtype == "float16":
             rows = outputs[0].like(f"{outputs[0].name}/float16", dtype="float16")
             self.operators += [

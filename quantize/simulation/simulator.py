@@ -225,7 +225,7 @@ class Simulator(FloatSimulator):
 
     def _least_weight_scale(self, op: Op) -> tf.Tensor:
         """A channel's scale must leave room for its bias, and a rescale that is not zero."""
-        if op.activations.mode != "static":
+        if op.activations.mode != "static" or op.kernel == "EMBEDDING_LOOKUP":
             return tf.constant(quantizers.MIN_SPAN**2)
         for_bias = tf.abs(self._static(op, 2)) * (1 / quantizers.MAX_BIAS[op.bits])
         least_ratio = KERNELS[op.kernel].least_ratio(op.bits)
