@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,6 +71,22 @@ class Training:
 
 
 @dataclasses.dataclass(frozen=True)
+class Origin:
+    """What an exported file keeps of the `.tflite` file that was its source."""
+
+    digest: str = ""  # Of the source's content.
+    signature: str = ""  # The key, where one signature was read.
+    # The inputs' and then the outputs' tensor names, which may differ from the signature's.
+    tensor_names: tuple[str, ...] = ()
+    metadata: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # Such as labels.
+
+    def is_at(self, path: pathlib.Path) -> bool:
+        is_possible = bool(self.digest) and path.is_file()
+        return is_possible and hashlib.sha256(path.read_bytes()).hexdigest() == self.digest
+
+
+@dataclasses.dataclass(frozen=True)
 class Program:
     """A flat, stateless float32 graph with its weights beside it.
 
@@ -88,6 +106,7 @@ class Program:
     # How many samples one run of the graph takes: None for any number along the first axis, a
     # number that is baked into that axis, or 0 for one sample with no batch axis.
     batch_size: int | None = None
+    origin: Origin = dataclasses.field(default_factory=Origin)
 
     @property
     def signatures(self) -> list[str]:

@@ -178,7 +178,7 @@ def _options(op: Operator, name: str) -> Any:
 
 
 def _unique_names(graph: FileGraph) -> dict[FileTensor, str]:
-    names = {tensor: tensor.name for tensor in (*graph.inputs, *graph.outputs)}
+    names = {tensor: tensor.alias or tensor.name for tensor in (*graph.inputs, *graph.outputs)}
     taken = set(names.values())
     for number, tensor in enumerate(graph.tensors):
         if tensor not in names:

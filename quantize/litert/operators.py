@@ -20,6 +20,7 @@ class FileTensor:
     axis: int = 0
     data: np.ndarray | None = None
     open_axes: tuple[int, ...] = ()  # Those whose sizes may change; `shape` has a default for them.
+    alias: str = ""  # An input's or output's name as a tensor, if not that in the signature.
     table: Any = None  # The schema's table, for a tensor that the converter wrote.
     # In place of `scale`, for a matrix whose rows are quantized in blocks: [rows, blocks] float16.
     block_scales: FileTensor | None = None

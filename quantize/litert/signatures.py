@@ -38,6 +38,9 @@ def joined(content: bytes) -> bytes:
     keys = [view.SignatureDefs(i).SignatureKey() for i in range(view.SignatureDefsLength())]
     if view.Description() != DESCRIPTION.encode() or keys in ([], [SIGNATURE.encode()]):
         return content
+    first = view.Subgraphs(0)
+    if not first.Tensors(first.Outputs(0)).Name().startswith(keys[0] + b"/"):
+        return content  # One signature, under the name that its source file gave it.
     model = schema.ModelT.InitFromObj(view)
     main, *others = (model.subgraphs[entry.subgraphIndex] for entry in model.signatureDefs)
     for other in others:
