@@ -1,35 +1,46 @@
-"""Writes a layer's fitted weights as float ones, in a form from which training can go on."""
+"""Writes a layer's fitted weights as float ones, in a form from which training can go on (LSQ)."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from quantize.ir.expressions import Expr, call, sum_inputs
-from quantize.ir.ops import Op
+from quantize.ir.ops import Op, QuantSpec
 from quantize.ir.tuning import Tuning
 from quantize.simulation.quantizers import weight_codes
 
 ROOM = 0.38  # In levels.
 
 
+def _blocks(weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return weights.reshape(len(scales), -1, weights.shape[-1])
+
+
 def latent_weights(
-    op: Op, fitted: np.ndarray, scales: np.ndarray, weights: np.ndarray
+    spec: QuantSpec, codes: np.ndarray, scales: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """Returns float weights that round to the fitted ones.
+    """Returns float weights that round to the codes. `scales` are [blocks, 1, channels].
 
     Narrow weights stay as near their old values as that allows. From the middle of a level, a
     short fine-tune would never reach the next.
     """
-    room = scales * np.float32(ROOM if op.weights.bits < 8 else 0)
-    return np.clip(weights, fitted - room, fitted + room)
+    room = ROOM if spec.bits < 8 else 0.0
+    latent = _blocks(weights, scales) / scales
+    latent -= _blocks(codes, scales)
+    latent.clip(-room, room, out=latent)
+    latent += _blocks(codes, scales)
+    latent *= scales
+    return latent.reshape(weights.shape)
 
 
-def reach(op: Op, latent: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Returns the share of the largest weight at which the simulator finds the fitted grid."""
-    largest = np.abs(latent).reshape(-1, len(scales)).max(0)
-    ends = scales * weight_codes(op.weights.bits)[1]
-    largest, ends = (largest, ends) if op.weights.per_channel else (largest.max(), ends[0])
-    return ends / np.where(largest > 0, largest, ends)
+def clip_ratio(spec: QuantSpec, latent: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Returns the share of the largest weight at which the simulator finds the fitted scales."""
+    blocks = _blocks(latent, scales)
+    largest = np.maximum(blocks.max(1, keepdims=True), -blocks.min(1, keepdims=True))
+    ends = scales * weight_codes(spec.bits)[1]
+    largest, ends = (largest, ends) if spec.per_channel else (largest.max(), ends.flat[0])
+    ratio = ends / np.where(largest > 0, largest, ends)
+    return ratio.ravel() if spec.per_channel and not spec.block_size else ratio
 
 
 def centred(op: Op, weights: np.ndarray, means: np.ndarray, tuning: Tuning) -> Op:

@@ -6,22 +6,26 @@ Arrays are [groups, rows, channels], and come in pairs: the rows to fit, and tho
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from quantize.analysis import structure
 from quantize.calibration import gptq
 from quantize.calibration.gptq import Moments, product
-from quantize.ir.ops import Op
+from quantize.ir.ops import QuantSpec
 
 Pair = Sequence[np.ndarray]
-PRUNED = 0.2  # With this share of zeros, a layer was pruned on purpose.
+MAX_INPUTS = 4608  # For error feedback, whose cost grows with the cube of a layer's inputs.
+JUDGED_CHANNELS = 1024  # This many tell whether a fit helped.
+DAMPING = 1e-3
 IDLE_WEIGHT = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
 class Rounded:
-    weights: np.ndarray
+    codes: np.ndarray
     scales: np.ndarray
     bias_change: np.ndarray
 
@@ -62,50 +66,50 @@ def bias_correction(errors: Pair, is_active: Pair | None = None) -> np.ndarray:
 
 
 def fit_weights(
-    op: Op,
+    spec: QuantSpec,
     weights: np.ndarray,
     plain: np.ndarray,
     x: Pair,
-    y: Pair | None,
-    has_feedback: bool,
+    errors: Pair | None,
+    *,
+    moves_bias: bool = True,
+    damping: float = DAMPING,
 ) -> Rounded | None:
     """Returns weights that beat the `plain` rounding of `weights` on held-out rows, if it can.
 
-    `y` is what the float layer makes of float inputs, less its bias. Without it, the bias stays
-    and the weights are only rounded.
+    `errors` is what the float weights make of `x`, taken from the float model's result. Without
+    it, the weights are only rounded.
     """
-    if y is None:
-        errors = [np.zeros((*part.shape[:2], weights.shape[2]), np.float32) for part in x]
-    else:
-        errors = [wanted - product(given, weights) for given, wanted in zip(x, y)]
+    judged = slice(None, None, math.ceil(weights.shape[2] / JUDGED_CHANNELS))
+    regresses = errors is not None
+    if errors is None:
+        errors = [np.zeros((*part.shape[:2], 1), np.float32) for part in x]
     trust = _trust(errors[0])
-    centre = _mean(x[0], trust) * np.float32(y is not None)
-    offset = _mean(errors[0], trust)
-    fitted, held, held_errors = (x[0] - centre) * np.sqrt(trust), x[1] - centre, errors[1] - offset
+    centre, offset = _mean(x[0], trust) * np.float32(moves_bias), _mean(errors[0], trust)
+    fitted, held, held_errors = x[0] - centre, x[1] - centre, errors[1] - offset
+    fitted *= np.sqrt(trust)
 
-    if has_feedback:
-        _, rows, inputs = fitted.shape
-        moments = Moments(fitted, damping=1e-3 + 0.1 * inputs / rows)
+    _, rows, inputs = fitted.shape
+    if inputs <= MAX_INPUTS:
+        moments = Moments(fitted, damping + 0.1 * inputs / rows)
         if not np.isfinite(moments.factor).all():
             return None
-        is_zero = (weights == 0) & (np.mean(weights == 0) > PRUNED)
+        is_zero = weights == 0 if structure.is_pruned(weights) else None
         target = weights
-        if y is not None:
+        if regresses:
             change = moments.solve(product(fitted, (errors[0] - offset) * np.sqrt(trust), True))
             target = weights + change * _confirmed(product(held, change), held_errors)
-        codes, scales = gptq.with_feedback(
-            target, is_zero, moments, op.weights.bits, op.weights.per_channel
-        )
+        codes, scales = gptq.with_feedback(target, is_zero, moments, spec)
     else:
         power = np.mean(fitted**2, 1)
-        power += power.mean(1, keepdims=True)
-        codes, scales = gptq.nearest(weights, power, op.weights.bits, op.weights.per_channel)
+        codes, scales = gptq.nearest(weights, power + power.mean(1, keepdims=True), spec)
 
-    def loss(candidate: np.ndarray) -> float:
-        left = held_errors - product(held, candidate - weights)
+    def loss(gap: np.ndarray) -> float:
+        left = held_errors[:, :, judged] - product(held, gap)
         return np.sum(left**2 * _trust(held_errors), dtype=np.float64)
 
-    rounded = codes * scales
-    if not loss(rounded) < loss(plain):
+    gap = gptq.decoded(codes, scales)
+    gap -= weights
+    if not loss(gap[:, :, judged]) < loss(plain[:, :, judged] - weights[:, :, judged]):
         return None
-    return Rounded(rounded, scales, -product(centre, rounded - weights))
+    return Rounded(codes, scales, -(centre @ gap))
