@@ -375,6 +375,11 @@ case(
     "ARG_MAX NOT_EQUAL REDUCE_ALL REDUCE_ANY",
     decibels=5,
 )
+case(
+    "cache_write",
+    lambda x: keras.ops.slice_update(tf.ones_like(x), [0, 2, 0, 0], x[:, :3]),
+    "STRIDED_SLICE DYNAMIC_UPDATE_SLICE",
+)
 case("one_hot", lambda x: tf.one_hot(tf.argmax(x, -1), 4), "ARG_MAX EQUAL SELECT_V2", decibels=10)
 case(
     "indices",

@@ -76,7 +76,11 @@ _DEFECTS = (
     Defect(
         "most operators take at most five axes",
         None,
-        lambda op: has_many_axes(op) and max(op.rank, len(op.outputs[0].shape)) > 5,
+        lambda op: (
+            has_many_axes(op)
+            and max(op.rank, len(op.outputs[0].shape)) > 5
+            and op.code != "DYNAMIC_UPDATE_SLICE"
+        ),
         "fewer_axes",
     ),
     Defect(

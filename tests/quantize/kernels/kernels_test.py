@@ -24,7 +24,7 @@ LACKING = {
         *("mish", "selu", "sine", "power", "local_response", "mask_from_input"),
         *("argmin", "top_k", "select", "logic", "any_and_all", "one_hot", "indices"),
         *("slice_backwards", "gather_table", "gather_nd", "space_to_batch"),
-        *("resize_nearest_odd", "resize_odd"),
+        *("cache_write", "resize_nearest_odd", "resize_odd"),
         *("buckets", "cast_back", "reverse_sequence", "to_bytes", "to_integers"),
     },
 }
