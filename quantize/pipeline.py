@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantize.calibration import imported_ranges, ptq
+from quantize.calibration import imported_ranges, ptq, smoothing, weight_fitting
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program, Variable
@@ -58,7 +58,14 @@ FROM_SCRATCH = (Pass(ptq.keep_extremes), *_SPLIT_TABLES, *_PLAN, Pass(ptq.min_ma
 SESSION = INSPECT = (Pass(planning.plan_by_priors),)
 # Dynamic range, weight-only and float16: there are no ranges, so samples only improve the weights.
 WEIGHTS_NEAREST = (*_TIE, Pass(float_activations.plan_weights), *_LSQ)
-WEIGHTS_BEST = (*_TIE, Pass(float_activations.plan_weights), *_LSQ)
+WEIGHTS_BEST = (
+    *_TIE,
+    Pass(float_activations.plan_weights),
+    Pass(lambda c: weight_bits.spare_cheap_layers(c.plan, c.evaluate)),
+    Pass(smoothing.smooth_inputs, (CONSTANTS,)),
+    Pass(weight_fitting.fit_weights),
+    *_LSQ,
+)
 
 
 def weight_passes_for(effort: str, from_scratch: bool) -> tuple[Pass, ...]:

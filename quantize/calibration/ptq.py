@@ -15,7 +15,7 @@ from quantize.analysis.metrics import Judge, Results
 from quantize.analysis.observation import Observation
 from quantize.analysis.summaries import Summaries
 from quantize.calibration import clipping, input_ranges
-from quantize.calibration.reconstruction import Refitter
+from quantize.calibration.reconstruction import Refitter, unsigned_variables
 from quantize.data import Samples
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.plan import Plan
@@ -100,9 +100,7 @@ def _fit_layers(
         return Calibration(plan, bounds, tuning)
     simulated = Executor(program, plan, tuning.values, bounds)
     student = Lockstep(simulated, fitted + held, judge.tensors)
-    # A correction could make a weight negative that a constraint keeps from that.
-    signed = {v.tensor for v in program.variables if v.constraint and (v.value >= 0).all()}
-    plan = Refitter(plan, teacher, student, len(fitted), signed).run(tuning)
+    plan = Refitter(plan, teacher, student, len(fitted), unsigned_variables(program)).run(tuning)
     wanted, given = ([x[len(fitted) :] for x in judge.results(s)] for s in (teacher, student))
     exact.forget_weights()
     simulated.forget_weights()

@@ -22,6 +22,7 @@ from quantize.ir.expressions import Expr
 from quantize.ir.plan import Plan
 from quantize.ir.program import Port, Program, Variable
 from quantize.simulation import importing
+from quantize.simulation.constraints import keeping_structure
 from quantize.simulation.executor import Executor
 from quantize.simulation.function import BOUNDS, STEPS, Simulation
 from quantize.simulation.schedule import Schedule
@@ -93,6 +94,8 @@ class QuantizedModel(DistributableModel):
         sources = [*program.variables, *tuning]
         self._tensor_names = tuple(variable.tensor for variable in sources)
         self.parameters = [self._add(v.name, v.value, v.trainable, v.constraint) for v in sources]
+        for variable, source in zip(self.parameters, program.variables):
+            variable.constraint = keeping_structure(source.value, variable.constraint)
         self.states = [self._add(s.name, s.initial, False) for s in program.states]
         self.calibrated_bounds = self._add("calibrated_bounds", bounds.astype(np.float32), False)
         # In logarithms, so that one learning rate suits ranges of any size.

@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from quantize.analysis.summaries import TENSOR_VALUES, Summariser
 from quantize.calibration import clipping, gptq, regression
 from quantize.calibration.patches import as_matrices, from_matrices, patches
-from quantize.ir.ops import Op, Tensor
+from quantize.ir.ops import Op, QuantSpec, Tensor
 from quantize.passes import logit_centring
 from quantize.simulation import quantizers
 from tests.oracles import normal
@@ -56,11 +56,15 @@ class RoundingTest(tf.test.TestCase, parameterized.TestCase):
     def test_feedback_beats_nearest_on_new_inputs(self, bits, per_channel):
         weights, unseen = normal(1, 80, 6), correlated(500, 80, 5)
         moments = gptq.Moments(correlated(1000, 80, 1), 0.01)
-        codes, scales = gptq.with_feedback(weights, weights == 0, moments, bits, per_channel)
+        codes, scales = gptq.with_feedback(
+            weights, None, moments, QuantSpec(bits, per_channel=per_channel)
+        )
         low, high = quantizers.weight_codes(bits)
         self.assertAllInSet(codes, np.arange(low, high + 1))
         self.assertLen(np.unique(scales), 6 if per_channel else 1)
-        plain = np.prod(np.broadcast_arrays(*gptq.nearest(weights, moments.power, bits, True)), 0)
+        plain = gptq.decoded(
+            *gptq.nearest(weights, moments.power, QuantSpec(bits, per_channel=True))
+        )
         errors = [np.std(unseen @ (w - weights)) for w in (codes * scales, plain)]
         self.assertLess(errors[0], errors[1] / 2)
 
