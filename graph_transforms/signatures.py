@@ -72,6 +72,12 @@ def has_loops(graph: Graph) -> bool:
     return any(node.op in LOOP_OPS for node in graph.nodes.values())
 
 
+def marks_branch(node: Node) -> bool:
+    """Says whether waiting for a node is what keeps another in its Switch-style branch or loop."""
+    source = node.inputs[0].node if node.op == "Identity" and node.inputs else node
+    return source.op in CONTROL_FLOW
+
+
 def guarded_nodes(graph: Graph) -> dict[Node, None]:
     """Returns the nodes that Switch-style control flow leads to: each may run never, or often."""
     starts = [node for node in graph if node.op in CONTROL_FLOW]

@@ -94,12 +94,13 @@ class _Quantizer:
         self.graph = graph
         self.fallback = fallback
         self.has_loops = signatures.has_loops(graph)
+        self.outside_loops = set(graph).difference(signatures.guarded_nodes(graph))
         self.triples: dict[Value, Triple] = {}
 
     def constant(self, name: str, array: Any, anchor: Value) -> Value:
-        return editing.constant_beside(
-            self.graph, name, np.asarray(array), anchor if self.has_loops else None
-        )
+        # Waiting for an op whose result is fed would make it run all the same.
+        waits = self.has_loops and anchor.node not in self.outside_loops
+        return editing.constant_beside(self.graph, name, np.asarray(array), anchor if waits else None)
 
     def ends(self, stem: str, ends: Range, anchor: Value) -> list[Value]:
         return [

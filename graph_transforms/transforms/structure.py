@@ -101,11 +101,6 @@ def remove_nodes(graph: Graph, context: Context, op: Sequence[str], max_inputs: 
             graph.discard(source for source in dropped if source.op == "Const")
 
 
-def _marks_branch(node: Node) -> bool:
-    source = node.inputs[0].node if node.op == "Identity" and node.inputs else node
-    return source.op in signatures.CONTROL_FLOW
-
-
 @register
 def remove_control_dependencies(graph: Graph, context: Context) -> None:
     """Drops every control input, but for those that hold a node in its branch or loop."""
@@ -116,7 +111,7 @@ def remove_control_dependencies(graph: Graph, context: Context) -> None:
             kept = [
                 control
                 for control in node.control_inputs
-                if control in guarded and (_marks_branch(control) or is_adrift)
+                if control in guarded and (signatures.marks_branch(control) or is_adrift)
             ]
             node.set_control_inputs(kept)
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graph_transforms import TransformGraph
+from graph_transforms import TransformGraph, signatures
 from graph_transforms.control_flow.functions import drop_unused_functions
 from graph_transforms.graph import Graph, GraphDef, Value
+from quantize.eager import eager_mode
 from quantize.errors import ModelError
 from quantize.ir.program import Variable
 from quantize.litert.exporting import ExportReport, export
@@ -59,7 +60,7 @@ def export_session(
     if records:
         widths["weight_bits"] = records[0].weight_bits
         widths["activation_bits"] = storage_bits(records[0].activation_bits)
-    with tf.__internal__.eager_context.eager_mode():
+    with eager_mode():
         qmodel = prepare(
             graph_def,
             data,
@@ -82,7 +83,7 @@ def freeze_session(
     inputs, outputs = _names(inputs), _names(outputs)
     graph_def = _with_trained_ranges(session, records, inputs, outputs, with_fixed=True)
     outputs = list(map(_node_name, outputs))
-    with tf.__internal__.eager_context.eager_mode():
+    with eager_mode():
         graph_def = TransformGraph(graph_def, inputs, outputs, ["optimize_for_inference"])
         graph = Graph(graph_def, outputs)
         if records:
@@ -137,9 +138,9 @@ def _with_trained_ranges(
                 view.rename(view.nodes[own], view.unique_name(f"{own}/unrounded"))
             named = view.add("Identity", own, [view.outputs[slot]], T=dtype)
             view.sink.set_input(slot, named.output())
-    for node in view:  # Only updates and asserts wait, outside TF1 loops.
+    for node in view:  # Only updates and asserts wait, outside TF1 loops and branches.
         if node.control_inputs and not is_in_loop(node):
-            node.set_control_inputs(())
+            node.set_control_inputs(filter(signatures.marks_branch, node.control_inputs))
     _cut_off_pipeline(view, list(map(view.value, inputs)))
     _freeze_variables(view, session)
     drop_unused_functions(view)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from graph_transforms import checkpoints
 from graph_transforms.files import user_path
+from quantize.eager import eager_mode
 from quantize.errors import DataError, ModelError
 from quantize.session.records import Record, Site, by_name, read_records, variables_of
 from quantize.simulation import observing
@@ -126,6 +127,6 @@ def _observe(session: Any, record: Record, sites: list[Site], feed_dict: Any) ->
             ) from error
         ends = float(x.min(initial=0)), float(x.max(initial=0))
         if site.is_symmetric:
-            with tf.__internal__.eager_context.eager_mode():
+            with eager_mode():
                 ends = tuple(map(float, observing.symmetric(*ends, site.bits)))  # type: ignore[assignment]
         _assign(session, variables, dict(zip(site.variables, ends)))
