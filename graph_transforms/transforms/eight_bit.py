@@ -54,8 +54,14 @@ _FORMS = {
     ),
 }
 _FAKE_QUANTS = ("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxArgs")
+_LIMITS = ("Minimum", "Maximum")
+_LEAST_MAX = 1e-6  # The kernels refuse a range whose ends are equal.
 # Clamping to a range that holds zero gives the same before these ops as after them.
 _KEEP_RANGE = ("QuantizedRelu", "QuantizedRelu6", "QuantizedMaxPool", "QuantizedReshape")
+
+
+def _may_be_empty(value: Value) -> bool:
+    return not shapes.element_count(value.shape)
 
 
 def _broadcasts_simply(node: Node) -> bool:
@@ -100,7 +106,9 @@ class _Quantizer:
     def constant(self, name: str, array: Any, anchor: Value) -> Value:
         # Waiting for an op whose result is fed would make it run all the same.
         waits = self.has_loops and anchor.node not in self.outside_loops
-        return editing.constant_beside(self.graph, name, np.asarray(array), anchor if waits else None)
+        return editing.constant_beside(
+            self.graph, name, np.asarray(array), anchor if waits else None
+        )
 
     def ends(self, stem: str, ends: Range, anchor: Value) -> list[Value]:
         return [
@@ -111,6 +119,9 @@ class _Quantizer:
     def add(self, op: str, name: str, inputs: Sequence[Value], /, **attrs: Any) -> Triple:
         node = self.graph.add(op, name, inputs, **attrs)
         return [node.output(port) for port in range(3)]
+
+    def limited(self, op: str, end: Value, limit: Value) -> Value:
+        return self.graph.add(op, f"{end.node.name}/limited", [end, limit], T=tf.float32).output()
 
     def quantize(self, stem: str, value: Value, ends: Sequence[Value]) -> Triple:
         return self.add(
@@ -130,19 +141,13 @@ class _Quantizer:
             flat_shape = self.constant(f"{stem}/reshape_dims", np.array([-1], np.int32), value)
             axes = self.constant(f"{stem}/reduction_dims", np.array([0], np.int32), value)
             flat = graph.add("Reshape", f"{stem}/reshape", [value, flat_shape], T=tf.float32)
-            values = flat.output()
-            if not shapes.element_count(value.shape):
-                # The extremes of no values are infinite. The range holds zero in any case.
-                zero = self.constant(f"{stem}/zero", np.zeros(1, np.float32), value)
-                axis = self.constant(f"{stem}/axis", np.int32(0), value)
-                operands = [values, zero, axis]
-                values = graph.add(
-                    "ConcatV2", f"{stem}/padded", operands, T=tf.float32, N=2
-                ).output()
             ends = [
-                graph.add(op, f"{stem}/{op.lower()}", [values, axes], T=tf.float32).output()
+                graph.add(op, f"{stem}/{op.lower()}", [flat.output(), axes], T=tf.float32).output()
                 for op in ("Min", "Max")
             ]
+            if _may_be_empty(value):  # Its extremes are then infinite. A range holds zero anyway.
+                zero = self.constant(f"{stem}/zero", np.float32(0), value)
+                ends = [self.limited(op, end, zero) for op, end in zip(_LIMITS, ends)]
             self.triples[value] = self.quantize(stem, value, ends)
         return self.triples[value]
 
@@ -186,6 +191,9 @@ class _Quantizer:
                 ends = self.add(
                     "RequantizationRange", f"{name}/requant_range", result, Tinput=tf.qint32
                 )[:2]
+                if _may_be_empty(node.output()):
+                    least = self.constant(f"{name}/least_max", np.float32(_LEAST_MAX), result[0])
+                    ends[1] = self.limited("Maximum", ends[1], least)
             types = {"Tinput": tf.qint32, "out_type": tf.quint8}
             result = self.add("Requantize", f"{name}/requantize", [*result, *ends], **types)
         self.dequantize(node, result)
@@ -265,8 +273,8 @@ def quantize_nodes(
     structure.clear_recorded_shapes(graph)
     # The ops that measure a range for an earlier run of this transform must stay float.
     ends = (end.node for node in graph if node.op == "QuantizeV2" for end in node.inputs[1:])
-    measuring = {end.inputs[0].node for end in ends if end.op in ("Min", "Max")}
-    measuring |= {node.inputs[0].node for node in measuring if node.op == "ConcatV2"}
+    extremes = (end.inputs[0].node if end.op in _LIMITS else end for end in ends)
+    measuring = {end.inputs[0].node for end in extremes if end.op in ("Min", "Max")}
     for node in graph.sorted_nodes():
         if node.op in ignore_op or node in measuring or node not in graph:
             continue
