@@ -10,18 +10,11 @@ from quantize.simulation import observing
 from quantize.simulation.in_place import Rewriter
 
 
-def freeze(
-    form: Inference, network: Network, rewriter: Rewriter, is_frozen: tf.Tensor
-) -> dict[str, tf.Tensor]:
-    """Makes the moving statistics stand in for the batch's, which also stops their updates.
-
-    Returns the new tensor for each one that is replaced.
-    """
-    replaced = {}
+def freeze(form: Inference, network: Network, rewriter: Rewriter, is_frozen: tf.Tensor) -> None:
+    """Makes the moving statistics stand in for the batch's, which also stops their updates."""
 
     def replace(live: tf.Tensor, frozen: tf.Tensor) -> None:
-        replaced[live.name] = observing.switched(is_frozen, frozen, live)
-        rewriter.reroute(rewriter.uses(live), live, replaced[live.name])
+        rewriter.replace(live, observing.switched(is_frozen, frozen, live))
 
     for statistic in form.statistics:
         replace(statistic.batch, form.read(statistic.moving.name))
@@ -37,4 +30,3 @@ def freeze(
             flag = tf.reshape(tf.cast(predicate, tf.bool), [])
             frozen = flag & ~is_frozen if cond.trains_when else flag | is_frozen
             rewriter.reroute(cond.slots, predicate, tf.cast(frozen, predicate.dtype))
-    return replaced

@@ -66,7 +66,6 @@ class Editor:
         self._all_sites.sort(key=lambda site: order[site.name])
         self._spans = _spanned_sites(plan, self._sites)
         self._quantizers: list[Quantizer] = []
-        self._replaced: dict[str, tf.Tensor] = {}
         self._graph = graph = consumers.graph
         view = consumers.view
         self._consumers, self._before = consumers, view.nodes
@@ -133,9 +132,7 @@ class Editor:
         if options.freeze_bn_delay is not None:
             with self._graph.name_scope("quantize/freeze_batch_norm/"):
                 is_frozen = self._after(options.freeze_bn_delay)
-                self._replaced = batch_norm_freezing.freeze(
-                    self._form, self._network, rewriter, is_frozen
-                )
+                batch_norm_freezing.freeze(self._form, self._network, rewriter, is_frozen)
         read = {x for planned in self._ops for x in planned.tensors}
         inside = {name for planned in self._ops for name in planned.nodes} | self._form.dropouts
         for x in self._plan.inputs:
@@ -163,7 +160,7 @@ class Editor:
 
     def _round(self, tensor: Tensor, uses: list[Slot], has_ties: bool = False) -> None:
         live, site = self._live(tensor), self._sites.get(tensor.name)
-        x, number = self._replaced.get(live.name, live), self._plan.range_numbers[tensor.name]
+        x, number = self._rewriter.latest(live), self._plan.range_numbers[tensor.name]
         with self._graph.name_scope(f"{live.op.name}/quantized/"), self._graph.device(live.device):
             fresh = {tensor.name: self._observe(site, self._places[tensor], x)} if site else {}
             if bounds := self._bounds(number, fresh):
@@ -174,7 +171,7 @@ class Editor:
                 rounded = self._if_trained(
                     rounded, x, [tensor.name] if site else self._spans[number]
                 )
-                self._replaced[live.name] = self._rewriter.switch(uses, x, rounded)
+                self._rewriter.insert(live, rounded, uses)
         planned, bits = self._plan.ranges[number], self._bits(number)
         if planned.fixed:
             self._quantizers.append(
@@ -204,7 +201,7 @@ class Editor:
         number = self._plan.range_numbers[op.outputs[0].name]
         if self._form.is_live(name) and (bounds := self._bounds(number, {})):
             live = self._form.tensor(name)
-            x = self._replaced.get(live.name, live)
+            x = self._rewriter.latest(live)
             uses = [use for use in self._rewriter.uses(live) if use[0].name in op.nodes]
             rounded = observing.quantize_between(x, *bounds, self._bits(number))
             self._rewriter.switch(uses, x, self._if_trained(rounded, x, self._spans[number]))

@@ -36,6 +36,12 @@ def unfolded(op: Op) -> tuple[Expr, Expr | None] | None:
     return (weights.args[0], weights.args[1]) if weights.op == "Mul" else (weights, None)
 
 
+def stored_weights(op: Op) -> tuple[Expr, Expr | None] | None:
+    """Is `unfolded`, but not for weights that lowering made up, as it does for a Cumsum."""
+    parts = unfolded(op)
+    return parts if parts and any(parts[0].tensors()) else None
+
+
 def source_of(weights: Expr) -> str:
     """Returns the name of the tensor that reshapes and transposes made these weights from."""
     return next(weights.tensors())
@@ -62,6 +68,11 @@ def has_own_range(op: Op) -> bool:
     return kernel.rule is RangeRule.SHARED and has_constants
 
 
+def needs_fake_quant(op: Op) -> bool:
+    """Says whether an op's results may fall between the levels that its inputs lie on."""
+    return KERNELS[op.kernel].rounds or has_own_range(op)
+
+
 def places(plan: Plan) -> dict[Tensor, Tensor]:
     """Maps each result that needs a quantizer to the graph's tensor that has its values.
 
@@ -71,12 +82,11 @@ def places(plan: Plan) -> dict[Tensor, Tensor]:
     moved: dict[Tensor, Tensor] = {}
     found = {}
     for op in reversed(plan.ops):
-        kernel = KERNELS[op.kernel]
         for y in op.outputs:
             place = moved.get(y) if y.is_internal else y
             if place is None or not y.is_real:
                 continue
-            if kernel.rounds or has_own_range(op):
+            if needs_fake_quant(op):
                 found[y] = place
             elif op.kernel in _MOVES:
                 moved[op.tensors[0]] = place
@@ -109,6 +119,7 @@ class Rewriter:
         self._simulator = simulator
         self._evaluate = simulator.evaluate if simulator else Evaluator(read)
         self._rounded: dict[tuple[Expr, int], tf.Tensor] = {}
+        self._latest: dict[str, tf.Tensor] = {}
         self._twins: dict[tf.Operation, tf.Operation] = {}
         self._view = view
         self._least_scale = tf.constant(quantizers.MIN_SPAN / 256, name="least_scale")
@@ -127,16 +138,29 @@ class Rewriter:
         self.edits += [(use, old) for use in uses]
         self._consumers.reroute(uses, new)
 
-    def switch(self, uses: list[Slot], plain: tf.Tensor, quantized: tf.Tensor) -> tf.Tensor:
-        """Makes the slots read `quantized`, once the delay is over. Returns what they read."""
-        result = observing.switched(self._is_on, quantized, plain)
-        self.reroute(uses, plain, result)
-        return result
+    def latest(self, live: tf.Tensor) -> tf.Tensor:
+        """Returns what stands for one of the graph's own tensors after the edits so far."""
+        return self._latest.get(live.name, live)
+
+    def replace(self, live: tf.Tensor, new: tf.Tensor, uses: list[Slot] | None = None) -> tf.Tensor:
+        """Makes a tensor's readers, or some of them, read `new`, on which later edits build."""
+        self.reroute(self.uses(live) if uses is None else uses, self.latest(live), new)
+        self._latest[live.name] = new
+        return new
+
+    def insert(
+        self, live: tf.Tensor, rounded: tf.Tensor, uses: list[Slot] | None = None
+    ) -> tf.Tensor:
+        """Puts a fake-quant op's result in a tensor's place, once the delay is over."""
+        return self.replace(live, observing.switched(self._is_on, rounded, self.latest(live)), uses)
+
+    def switch(self, uses: list[Slot], plain: tf.Tensor, quantized: tf.Tensor) -> None:
+        """Is `insert` for an operand that is rounded for these slots alone."""
+        self.reroute(uses, plain, observing.switched(self._is_on, quantized, plain))
 
     def round_operands(self, op: Op) -> None:
         """Puts an op's stored operands on their grids."""
-        # A sum that is written as a product, as Cumsum is, has weights that no tensor holds.
-        if (parts := unfolded(op)) and any(parts[0].tensors()):
+        if parts := stored_weights(op):
             self._round_weights(op, *parts)
         elif self._simulator and op.expressions and not KERNELS[op.kernel].weights:
             for slot, operand in enumerate(op.inputs):
