@@ -27,6 +27,7 @@ from quantize.ir.program import Program
 from quantize.kernels import island
 from quantize.litert import checking, flatbuffer
 from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator, copying
+from quantize.passes.lowering.control import unrolling_hint
 from quantize.settings import Settings
 from quantize.simulation.executor import Executor, batches
 from quantize.targets import TARGETS
@@ -195,6 +196,7 @@ def _convert(op: Op, operands: Sequence[FileTensor]) -> bytes:
             raise UnsupportedError(
                 "TensorFlow's converter has no LiteRT form for "
                 f"{_located(op, ops or ['the ops'])}: {causes[0][:300].rstrip('.')}. {_REMEDY}"
+                + unrolling_hint(node.op for node in graph)
             ) from None
 
 
@@ -208,7 +210,7 @@ def _refuse_missing_kernels(planned: Op, body: FileGraph, target: str) -> None:
     if missing := [op.code for graph in graphs for op in graph.operators if not is_known(op)]:
         raise UnsupportedError(
             f"The target {target!r} has no kernel, not even in float, for "
-            f"{_located(planned, missing)}. {_REMEDY}"
+            f"{_located(planned, missing)}. {_REMEDY}{unrolling_hint(missing)}"
         )
     is_open = any(x.open_axes for graph in graphs for x in graph.tensors)
     if is_open and not TARGETS[target].has_open_sizes:

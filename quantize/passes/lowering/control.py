@@ -25,6 +25,16 @@ _SIZED_BY_OPERAND = re.compile(
 )
 
 
+def unrolling_hint(ops: Iterable[str]) -> str:
+    """Returns the remedy, as a further sentence, if some of the op types belong to a loop."""
+    if not any(re.match("Tensor(Array|List)|(Stateless)?While", op) for op in ops):
+        return ""
+    return (
+        " A loop over a size that is open, such as `tf.map_fn` over the batch, is unrolled if "
+        "`input_shapes` gives that size."
+    )
+
+
 def guarded(graph: Graph) -> set[Node]:
     """Returns the nodes whose results exist only inside a Switch-style loop or branch."""
     if not any(node.op in signatures.CONTROL_FLOW for node in graph.nodes.values()):
