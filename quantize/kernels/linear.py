@@ -14,11 +14,16 @@ from graph_transforms.graph import Node, Value
 from quantize.ir.builder import Declined
 from quantize.ir.expressions import Expr, call, named
 from quantize.ir.ops import Operand, Tensor
+from quantize.kernels import layout
 from quantize.kernels.builder import LOWERINGS, Builder, known, lowers, shape_of
 from quantize.kernels.table import Clipping, Weights, row
 
 # XNNPACK refuses a larger rescale, and the other kernels flush a smaller one to zero.
 RESCALE = {"combines": "product", "ratios": (2.0**-31, 256.0)}
+# More products of two 8-bit codes could wrap a 32-bit sum.
+MAX_PRODUCTS = 2**15
+# Weights are rounded so that their sum cannot wrap. In a longer one, that would cost them bits.
+MAX_DENSE_INPUTS = 2**18
 MASKED = -5e3  # Before a softmax, values below this are a mask's. The usual one is -1e9.
 MILD_MASK = -500.0  # Those below this may be, where a gap parts them from the rest.
 
@@ -171,8 +176,26 @@ row(
 )
 
 
+def _halves(b: Builder, x: Any, axis: int, count: int | None) -> list[Any]:
+    """Cuts a tensor or an expression in two, along an axis of `count` places."""
+    (count,) = known(count)
+    halves = range(count // 2), range(count // 2, count)
+    if isinstance(x, Expr):
+        return [call("take", x, half, axis) for half in halves]
+    return [layout.slice_axis(b, x, axis % x.rank, half) for half in halves]
+
+
 def dense(b: Builder, x: Tensor, weights: Expr, units: int, epilogue: Epilogue) -> Tensor:
     """Emits a product with [inputs, units] weights over the last axis."""
+    if b.bits <= 16 and not b.in_place and (x.shape[-1] or 0) > MAX_DENSE_INPUTS:
+        weights, bias = epilogue.fold(weights, units)
+        first, second = (
+            dense(b, part, rows, units, Epilogue())
+            for part, rows in zip(
+                _halves(b, x, -1, x.shape[-1]), _halves(b, weights, 0, x.shape[-1])
+            )
+        )
+        return b.emit("ADD", b.emit("ADD", first, bias), second, activation=epilogue.activation)
     return b.emit(
         "FULLY_CONNECTED",
         x,
@@ -202,6 +225,11 @@ row(
 def batch_matmul(
     b: Builder, x: Operand, y: Operand, shape: Any, adj_x: bool = False, adj_y: bool = False
 ) -> Tensor:
+    operands = (x, -2 if adj_x else -1), (y, -1 if adj_y else -2)
+    count = max(t.shape[axis] or 0 for t, axis in operands if isinstance(t, Tensor))
+    if b.bits <= 16 and not b.in_place and count > MAX_PRODUCTS:
+        halves = zip(*(_halves(b, *operand, count) for operand in operands))
+        return b.emit("ADD", *(batch_matmul(b, *pair, shape, adj_x, adj_y) for pair in halves))
     return b.emit("BATCH_MATMUL", x, y, shape=shape, adj_x=adj_x, adj_y=adj_y)
 
 

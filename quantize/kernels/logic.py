@@ -12,10 +12,10 @@ from quantize.ir.expressions import Expr, call, literal
 from quantize.ir.ops import Op, Operand, Tensor
 from quantize.kernels import layout
 from quantize.kernels.builder import Builder, Claim, Region, constant, lowers, recognises, shape_of
-from quantize.kernels.table import ONLY_8, RangeRule, row
+from quantize.kernels.table import RangeRule, row
 
 # With one scale for both sides, comparing their codes is exact.
-_COMPARES = {"rule": RangeRule.SHARED, "elementwise": True, "bits": ONLY_8}
+_COMPARES = {"rule": RangeRule.SHARED, "elementwise": True}
 row("GREATER", tf.greater, (2, 2), covers="Greater", **_COMPARES)
 row("GREATER_EQUAL", tf.greater_equal, (2, 2), covers="GreaterEqual", **_COMPARES)
 row("LESS", tf.less, (2, 2), covers="Less", **_COMPARES)

@@ -19,8 +19,6 @@ from quantize.kernels import linear, reduction
 from quantize.kernels.builder import Builder, Claim, known, recognises
 from quantize.kernels.functions import uniform
 
-MAX_ROW = 2**15  # The squares of more 8-bit values could overflow a 32-bit sum.
-
 
 def _through(op: str, inner: Pattern | str, *operands: str) -> Pattern:
     return OneOf(Pattern(op, inner, *operands), inner)
@@ -118,7 +116,7 @@ def _normalised(b: Builder, x: Tensor, axes: Sequence[int], epsilon: Expr) -> Te
     first = min((axis for axis in axes if x.shape[axis] != 1), default=x.rank)
     is_row = all(i in axes or x.shape[i] == 1 for i in range(first, x.rank))
     length = math.prod(size or math.inf for size in x.shape[first:])
-    if not is_row or length > MAX_ROW or b.bits > 16:  # Float rounds no square.
+    if not is_row or length > linear.MAX_PRODUCTS or b.bits > 16:  # Float rounds no square.
         return _by_mean(b, x, axes, epsilon)
     rows = b.reshape(x, [-1, 1, int(length)])
     if not b.target.has_row_products:

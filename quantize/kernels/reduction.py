@@ -12,13 +12,15 @@ from graph_transforms import affine
 from graph_transforms.graph import Node
 from quantize.ir.builder import Declined, product
 from quantize.ir.expressions import call, literal, named, vector
-from quantize.ir.ops import Tensor
+from quantize.ir.ops import Op, Tensor
 from quantize.kernels import layout, linear
 from quantize.kernels.builder import Builder, constant, known, lowers
 from quantize.kernels.convolution import spatial, window_counts
-from quantize.kernels.table import ABOVE, BELOW, ONLY_8, Clipping, RangeRule, row
+from quantize.kernels.table import ABOVE, BELOW, KERNELS, ONLY_8, Clipping, RangeRule, row
+from quantize.targets.target import literal_values
 
 FOLLOWS = RangeRule.FOLLOWS
+MAX_TERMS = 2**16 - 1  # The kernels add 16-bit codes in 32 bits, so a longer sum could wrap.
 
 
 def _pool(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -47,6 +49,9 @@ row(
     options="Pool2D",
     rounds=True,
     ties_outwards=True,
+    only_width=lambda op: (
+        8 if op.attrs["filter_height"] * op.attrs["filter_width"] > MAX_TERMS else None
+    ),
     commutes_with_scale=True,
 )
 
@@ -99,11 +104,25 @@ def _lower_pool(node: Node, b: Builder) -> Tensor:
     return b.move_axis(b.reshape(x, [*b.sizes(x)[:2], *image]), -1, axis)
 
 
+def _terms(x: Tensor, axes: Sequence[int]) -> float:
+    """Returns how many values a reduction combines. An open axis counts as the longest allowed."""
+    return math.prod(x.shape[axis] or MAX_TERMS for axis in axes)
+
+
+def _width_of_sum(op: Op) -> int | None:
+    return 8 if _terms(op.tensors[0], literal_values(op, 1)) > MAX_TERMS else None
+
+
 def _reducer(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return lambda x, axes, keep_dims: op(x, axes, keepdims=keep_dims)
 
 
-_SUMS = {"options": "Reducer", "combines": "sum", "ratios": (2.0**-16, 256.0)}
+_SUMS = {
+    "options": "Reducer",
+    "combines": "sum",
+    "ratios": (2.0**-16, 256.0),
+    "only_width": _width_of_sum,
+}
 row("MEAN", _reducer(tf.reduce_mean), (2, 3), reduces=True, clipping=Clipping.TOLERATED, **_SUMS)
 row("SUM", _reducer(tf.reduce_sum), (2, 2), reduces=True, clipping=Clipping.TOLERATED, **_SUMS)
 row(
@@ -146,7 +165,35 @@ def reduce(
         return b.reshape(
             y, [1 if i in axes else n for i, n in enumerate(sizes) if keep_dims or i in kept]
         )
+    if KERNELS[kernel].combines and x.is_real and (y := _in_stages(b, kernel, x, axes)):
+        return y if keep_dims else layout.squeeze(b, y, axes)
     return b.emit(kernel, x, vector(axes), shape=shape, keep_dims=keep_dims)
+
+
+def _in_stages(b: Builder, kernel: str, x: Tensor, axes: Sequence[int]) -> Tensor | None:
+    """Splits a sum or mean that is too long for one op at either width. It keeps the axes."""
+    longest = int(min(MAX_TERMS, b.target.max_mean_axis if kernel == "MEAN" else MAX_TERMS))
+    sizes = [x.shape[axis] for axis in axes]
+    if b.bits > 16 or (_terms(x, axes) <= MAX_TERMS and all((n or 0) <= longest for n in sizes)):
+        return None
+    # Pooling over open sizes is usual and quick as one op, which then stays at 8 bits.
+    is_square = any(op.outputs == (x,) and op.kernel == "MUL" for op in b.ops)
+    if b.bits == 8 and (b.in_place or (None in sizes and not is_square)):
+        return None
+    if len(axes) > 1:
+        return reduce(b, kernel, reduce(b, kernel, x, axes[-1:], True), axes[:-1], True)
+    (axis,), (count,), whole = axes, known(*sizes), b.sizes(x)
+    fewest = -(-count // longest)
+    parts = next((n for n in range(fewest, 16 * fewest) if count % n == 0), fewest)
+    length = -(-count // parts)
+    before, after = product(whole[:axis]), product(whole[axis + 1 :])
+    y = b.reshape(x, [1, before, count, after])
+    y = layout.pad(b, y, [[0, 0], [0, 0], [0, parts * length - count], [0, 0]])
+    y = reduce(b, kernel, b.reshape(y, [1, product([before, parts]), length, after]), [2], True)
+    y = reduce(b, kernel, b.reshape(y, [1, before, parts, after]), [2], True)
+    if kernel == "MEAN" and parts * length > count:
+        y = b.emit("MUL", y, parts * length / count)
+    return b.reshape(y, [*whole[:axis], 1, *whole[axis + 1 :]])
 
 
 @lowers("Mean|Sum|Max|Min|Any|All|Prod")

@@ -17,7 +17,7 @@ from quantize.kernels import LOWERINGS
 from quantize.kernels import floats as in_float
 from quantize.kernels.builder import RECOGNISERS, Builder, Claim, tensor_of
 from quantize.kernels.logic import final_readers
-from quantize.passes.lowering import control, islands
+from quantize.passes.lowering import control, exact_indices, islands
 from quantize.passes.lowering.region import Region, is_random
 from quantize.settings import Settings
 
@@ -41,6 +41,10 @@ def lower(
     lowerer = _Lowerer(region, settings, _bound_to_float(region))
     ops = lowerer.ops()
     if kept := {**lowerer.floats, **_excluded(region, settings, ops, lowerer.floats)}:
+        for node in exact_indices.before_casts(region, kept):
+            kept.setdefault(
+                node, FloatNode(node.name, node.op, exact_indices.REASON, is_drawn_in=True)
+            )
         rest = [op for op in ops if graph.nodes[op.layer] not in kept]
         for node, reason in islands.drawn_in(region, rest, kept).items():
             kept[node] = FloatNode(node.name, node.op, reason, is_drawn_in=True)

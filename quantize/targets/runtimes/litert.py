@@ -74,6 +74,15 @@ _DEFECTS = (
         "fewer_axes",
     ),
     Defect(
+        "arithmetic of more than 8 bits aborts if it broadcasts over five axes",
+        names("ADD SUB MUL"),
+        lambda op: (
+            has_many_axes(op) and op.inputs[0].shape != op.inputs[1].shape and not op.reads("int8")
+        ),
+        "fewer_axes",
+        fixed_in="2.4.1",
+    ),
+    Defect(
         "most operators take at most five axes",
         None,
         lambda op: (

@@ -126,4 +126,8 @@ class LayerTest(tf.test.TestCase, parameterized.TestCase):
         file = File.export(quantize.prepare(model, inputs, effort="fast"))
         self.assertNoCommonElements(["FLOAT32"], file.types)
         self.assertNoCommonElements(["WHILE", "SHAPE"], file.ops)
-        self.assertGreater(sqnr(model.predict_on_batch(inputs[0]), file(*inputs)), 22)
+        try:
+            wanted = model.predict_on_batch(inputs[0])
+        except tf.errors.OpError:  # Without oneDNN, only XLA runs some layers on a CPU.
+            wanted = tf.function(model, jit_compile=True)(inputs[0])
+        self.assertGreater(sqnr(wanted, file(*inputs)), 22)

@@ -191,7 +191,8 @@ def generate(seed):
         result, is_long = function(y), False
         spread = np.float64(result).std()
         fits = result.shape.rank <= 6 and np.size(result[0]) <= MAX_VALUES
-        if fits and 1e-8 < spread < 1e12:
+        # What hardly varies has no figure for its error.
+        if fits and max(1e-8, 0.02 * np.abs(result).max()) < spread < 1e12:
             y = result
             functions.append(function)
             kinds.append(make.__name__)
