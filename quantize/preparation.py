@@ -14,6 +14,7 @@ from quantize.analysis import observation
 from quantize.calibration import imported_ranges
 from quantize.data import Samples, collect
 from quantize.data.examples import hold_out
+from quantize.eager import eager_mode
 from quantize.errors import QuantizeError
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.program import Program
@@ -25,6 +26,7 @@ from quantize.simulation.executor import input_tensors, output_tensors
 from quantize.simulation.model import QuantizedModel
 
 
+@eager_mode()
 def prepare(
     model: Any,
     data: Any = None,
