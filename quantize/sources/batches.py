@@ -14,6 +14,7 @@ from graph_transforms.evaluation import evaluate
 from graph_transforms.graph import Graph, Node, Value, reachable
 from graph_transforms.shapes import element_count, infer
 from quantize.errors import ModelError
+from quantize.sources.custom_ops import DETECTION
 from quantize.sources.source import Draft
 
 _PROBE_SIZE = 32  # For sizes that neither the model nor the data gives.
@@ -58,7 +59,8 @@ def hidden_batch_size(draft: Draft) -> int | None:
         shape = node.output().shape
         if "BackpropInput" in node.op and (sizes := node.inputs[0].constant) is not None:
             shape = tuple(sizes.tolist())  # Shape inference takes the batch from the input.
-        if node.op not in _FIXING_OPS or not shape or not shape[0]:
+        is_fixing = node.op in _FIXING_OPS or node.op.startswith(DETECTION)
+        if not is_fixing or not shape or not shape[0]:
             continue
         for before in (value.shape for value in node.inputs if value.node in from_data):
             if not before or before[0] is not None:
