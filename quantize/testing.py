@@ -40,7 +40,9 @@ def assert_matches_simulation(
     float, and 1/100 of the values for class numbers and masks.
     """
     program = qmodel.program
-    samples = collect(data, max_samples).fit_to(program.inputs, program.batch_size)
+    samples = collect(data, max_samples, keeps_extremes=False).fit_to(
+        program.inputs, program.batch_size
+    )
     pair = PairedRun(program, qmodel.plan, tflite.File(path), samples, qmodel.executor())
     for score, tensor in zip(comparison.measure(pair).outputs, pair.outputs):
         stored = pair.file.before_dequantize(tensor)
@@ -73,7 +75,7 @@ def assert_close_to_float(
     """
     if min_sqnr is None and max_changed is None and min_accuracy is None:
         min_sqnr = _DEFAULT_SQNR
-    data = collect(data, options.pop("max_samples", comparison.MAX_SAMPLES))
+    data = collect(data, options.pop("max_samples", comparison.MAX_SAMPLES), keeps_extremes=False)
     figures = comparison.compare(model, path, data, layers=False, **options)
     missed = figures.misses(min_sqnr=min_sqnr, max_changed=max_changed, min_accuracy=min_accuracy)
     if missed:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import math
+import operator
 import os
 import pathlib
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,34 +17,39 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.files import user_path
-from quantize.data import files, layout, signatures
+from quantize.data import files, layout, signatures, tables
+from quantize.data.drawing import Draw
 from quantize.data.layout import Layout
 from quantize.data.ports import Slot
-from quantize.data.samples import Choice, Samples, check_limit, choose
+from quantize.data.samples import Samples, check_limit, choose
 from quantize.errors import DataError
 from quantize.ir.program import Port
 
-# How far a stream that may be endless is read, once there are `max_samples` to keep. One that is
-# known to end is read further, since it may be sorted by class.
-SCAN_SAMPLES = 20_000
-SCAN_BYTES = 1 << 30
-FINITE_SCAN_FACTOR = 16
+# How far a stream is read, once there are `max_samples` to keep: in elements, samples and bytes. It
+# may be sorted by class, so one that is known to end is read to its end, within reason.
+_FINITE_SCAN = (math.inf, math.inf, 2**36)
+_UNKNOWN_SCAN = (2**17, 2**22, 2**32)
+_ENDLESS_SCAN = (2**15, 2**18, 2**30)
+_MOST_EMPTY_BATCHES = 20_000
 
 # With no model to go by, a longer list of arrays that are all alike is taken for batches.
 _MAX_ALIKE_INPUTS = 4
 _NO_SAMPLES = "The data has no samples. Give at least one; a generator can be read only once."
 
-Kept = tuple[np.ndarray, list[np.ndarray], Any]  # Positions in the data, inputs and labels.
+# Positions in the data, inputs, labels, and notes on what was not read.
+Kept = tuple[np.ndarray, list[np.ndarray], Any, tuple[str, ...]]
 
 
-def collect(data: Any, max_samples: int) -> Collected:
+def collect(data: Any, max_samples: int, keeps_extremes: bool = True) -> Collected:
     """Opens the user's data before the model is known.
 
     Args:
       data: an array, tensor or table; a list or dict of them, one per input; `(x, y)` or
         `(x, y, weights)`; a `tf.data.Dataset`, Keras `PyDataset`, iterable or generator of such
-        batches or of single samples; or the path of an .npy or .npz file.
+        batches or of single samples; or the path of an .npy, .npz or .csv file.
       max_samples: how many to keep, by a seeded choice.
+      keeps_extremes: whether that choice also takes the most extreme rows, as ranges need. A
+        measurement needs an even choice.
     """
     check_limit(max_samples)
     if isinstance(data, Collected):
@@ -51,8 +59,10 @@ def collect(data: Any, max_samples: int) -> Collected:
     if isinstance(data, str | os.PathLike):
         path = os.fspath(user_path(data))
         with _naming(path):
-            return Collected(files.read_arrays(pathlib.Path(path)), max_samples, path)
-    return Collected(data() if _is_factory(data) else data, max_samples)
+            return Collected(
+                files.read_arrays(pathlib.Path(path)), max_samples, keeps_extremes, path
+            )
+    return Collected(data() if _is_factory(data) else data, max_samples, keeps_extremes)
 
 
 class Collected:
@@ -62,14 +72,16 @@ class Collected:
     element until `fit_to`. What is kept then serves later calls too.
     """
 
-    def __init__(self, data: Any, max_samples: int, path: str | None = None) -> None:
+    def __init__(
+        self, data: Any, max_samples: int, keeps_extremes: bool, path: str | None = None
+    ) -> None:
         if not (isinstance(data, Iterable) or _is_indexed(data) or layout.is_array(data)):
             raise DataError(
                 f"A {type(data).__name__} is not data. Give an array of samples, a dataset, "
-                "an iterable of batches, or the path of an .npy or .npz file."
+                "an iterable of batches, or the path of an .npy, .npz or .csv file."
             )
-        self._data = data
-        self._max_samples = max_samples
+        self._data = tables.with_table(data)
+        self._max_samples, self._keeps_extremes = max_samples, keeps_extremes
         self._path = path
         self._opened: tuple[Any, Iterator[Any]] | None = None
         self._was_read = False
@@ -82,7 +94,8 @@ class Collected:
             return {key: self._part(key).guess_specs() for key in self._data}
         with _naming(self._path):
             is_stream = self._is_stream(None)
-            inputs, labels = layout.guess_inputs(self._first() if is_stream else self._data)
+            first = self._first() if is_stream else tables.split(self._data, None)[0]
+            inputs, labels = layout.guess_inputs(first)
             is_batch = not is_stream or _looks_batched(self._data, inputs, labels)
 
             def spec(array: np.ndarray, name: Any = None) -> tf.TensorSpec:
@@ -111,22 +124,23 @@ class Collected:
             if not slots:
                 raise DataError("The model has no inputs for the data. Name them with `inputs`.")
             is_stream = self._is_stream(len(slots))
-            first = self._first() if is_stream else self._data
+            first, remarks = (self._first(), ()) if is_stream else tables.split(self._data, slots)
             found = layout.find_layout(first, slots, may_be_sample=is_stream)
             if found not in self._kept:
                 elements = self._elements() if is_stream else [first]
                 self._kept[found] = self._keep(elements, found, slots)
-            positions, columns, labels = self._kept[found]
+            positions, columns, labels, notes = self._kept[found]
             inputs = []
             for slot, rows in zip(slots, columns):
                 sizes = _sample_sizes(slot, rows.shape, is_batch=True)
                 inputs.append(slot.cast(rows.reshape(len(rows), *sizes), positions))
-            return Samples(tuple(inputs), labels)
+            is_by_position = found.keys is None and len(slots) > 1
+            return Samples(tuple(inputs), labels, (*remarks, *notes), is_by_position=is_by_position)
 
     def _part(self, key: Any) -> Collected:
         """Returns one entry of a dict as data of its own, as for one of several signatures."""
         if key not in self._parts:
-            self._parts[key] = collect(self._data[key], self._max_samples)
+            self._parts[key] = collect(self._data[key], self._max_samples, self._keeps_extremes)
         return self._parts[key]
 
     def _is_stream(self, input_count: int | None) -> bool:
@@ -149,7 +163,9 @@ class Collected:
     def _open(self) -> tuple[Any, Iterator[Any]]:
         data = self._data
         if _is_indexed(data):
-            rest = (data[int(index)] for index in choose(len(data), self._max_samples))
+            # A list is in memory already, but a PyDataset may have to decode each batch.
+            most = len(data) if isinstance(data, list | tuple) else self._max_samples
+            rest = (data[int(index)] for index in choose(len(data), most))
         else:
             rest = (element for element in data)
         for first in rest:
@@ -168,17 +184,21 @@ class Collected:
         return itertools.chain([first], rest)
 
     def _keep(self, elements: Iterable[Any], found: Layout, slots: Sequence[Slot]) -> Kept:
-        choice = Choice(self._max_samples)
-        factor = FINITE_SCAN_FACTOR if _is_finite(self._data) else 1
+        choice = Draw(self._max_samples, len(slots), self._keeps_extremes)
+        limits, notes = _scan_limits(self._data), []
         first_sizes: list[tuple[int, ...]] = []
         first_labels, label_sizes = None, []
         scanned_bytes = empty_batches = 0
-        for element in elements:
+        for count, element in enumerate(elements):
+            scanned = count, choice.seen, scanned_bytes
+            if choice.seen >= self._max_samples and any(map(operator.ge, scanned, limits)):
+                notes.append(_stopped(choice.seen, is_endless=limits is _ENDLESS_SCAN))
+                break
             arrays, labels = found.split(element)
             arrays = _as_batch(arrays, slots, found.is_batch)
             if not len(arrays[0]):
                 empty_batches += 1
-                if empty_batches > SCAN_SAMPLES:
+                if empty_batches > _MOST_EMPTY_BATCHES:
                     break
                 continue
             labels = _batch_labels(labels, len(arrays[0]), found.is_batch)
@@ -189,18 +209,27 @@ class Collected:
             _check_one_size(slots, first_sizes, arrays)
             if first_labels is not None and [c.shape[1:] for c in columns] != label_sizes:
                 first_labels = None  # Such as boxes. Calibration does not need them.
-                choice.drop_columns(len(slots))
+                choice.drop_labels()
             choice.add(arrays if first_labels is None else [*arrays, *columns])
             scanned_bytes += sum(array.nbytes for array in arrays)
-            is_far = choice.seen >= SCAN_SAMPLES * factor or scanned_bytes >= SCAN_BYTES * factor
-            if is_far and choice.seen >= self._max_samples and not _is_indexed(self._data):
-                break
         if not choice.seen:
             raise DataError(_NO_SAMPLES)
         positions, columns = choice.result()
         if first_labels is not None:
             first_labels = tf.nest.pack_sequence_as(first_labels, columns[len(slots) :])
-        return positions, columns[: len(slots)], first_labels
+        return positions, columns[: len(slots)], first_labels, tuple(notes)
+
+
+def _stopped(count: int, is_endless: bool) -> str:
+    """Returns the note on data that was not read to its end."""
+    if is_endless:
+        return f"the dataset repeats for ever, so only its first {count:,} samples were read"
+    message = (
+        f"Reading the data stopped after {count:,} samples, before its end. If it is sorted, as by "
+        "class, shuffle it or give an even part of it."
+    )
+    warnings.warn(message, stacklevel=5)
+    return f"warning: {message}"
 
 
 @contextlib.contextmanager
@@ -239,10 +268,16 @@ def _has_length(data: Any) -> bool:
         return False
 
 
-def _is_finite(data: Any) -> bool:
+def _scan_limits(data: Any) -> tuple[float, ...]:
     if isinstance(data, tf.data.Dataset):
-        return bool(data.cardinality() >= 0)
-    return not isinstance(data, Iterator) and _has_length(data)
+        kinds = {
+            tf.data.INFINITE_CARDINALITY: _ENDLESS_SCAN,
+            tf.data.UNKNOWN_CARDINALITY: _UNKNOWN_SCAN,
+        }
+        return kinds.get(int(data.cardinality()), _FINITE_SCAN)
+    if _is_indexed(data):
+        return (math.inf,) * 3
+    return _FINITE_SCAN if not isinstance(data, Iterator) and _has_length(data) else _UNKNOWN_SCAN
 
 
 def _looks_batched(data: Any, inputs: Any, labels: Any) -> bool:

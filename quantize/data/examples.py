@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,19 +18,48 @@ _MOST_VALUES = 2**24  # They stay in memory as long as the model does.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples(Samples):
+    """The held-out samples, with the most extreme ones beside them."""
+
     fitted: int = 0  # How many of them tuning may have fitted, since there were too few others.
     effort: str = "best"  # As given to `prepare`.
+    extremes: Samples | None = None  # Those that matter to the most tensors come first.
+    # For a tensor's name, the rows of `extremes` at which it is least and greatest.
+    extreme_rows: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+    def with_extremes(self) -> Samples:
+        return self.joined(self.extremes) if self.extremes else self
 
 
-def hold_out(samples: Samples, effort: str, is_series: bool) -> Examples:
+def hold_out(
+    samples: Samples,
+    effort: str,
+    is_series: bool,
+    extreme_rows: Mapping[str, Sequence[int]] | None = None,
+) -> Examples:
     """Returns the samples that tuning leaves alone, and some more if those are too few to judge by.
 
     They stay among the calibration samples, since a range must cover them too.
     """
-    total = len(samples)
+    total, extreme_rows = len(samples), extreme_rows or {}
+    rare = [] if samples.rare is None else np.flatnonzero(samples.rare).tolist()
     unfitted = math.ceil(total * HELD_OUT) if effort == "best" else total
-    room = _MOST_VALUES // max(1, sum(x[0].size for x in samples.inputs))
-    count = min(total, max(_LEAST, min(unfitted, room, _MOST)))
-    rows = samples.tuning_order(is_series)[-count:]
-    held = samples.take(np.sort(rows))
-    return Examples(held.inputs, held.labels, held.notes, max(0, count - unfitted), effort)
+    room = max(_LEAST, min(_MOST_VALUES // max(1, sum(x[0].size for x in samples.inputs)), _MOST))
+    rows = samples.tuning_order(is_series)[-min(max(_LEAST, unfitted), room) :]
+    held = samples.take(np.sort(np.setdiff1d(rows, rare)))
+
+    # The model's last tensors decide what the user sees, so their rows come first among equals.
+    votes = collections.Counter(row for rows in reversed([*extreme_rows.values()]) for row in rows)
+    ranked = [row for row, _ in votes.most_common(room)]
+    places = {row: i for i, row in enumerate(dict.fromkeys([*ranked, *rare[:_LEAST]]))}
+    return Examples(
+        held.inputs,
+        held.labels,
+        held.notes,
+        fitted=max(0, len(held) - unfitted),
+        effort=effort,
+        extremes=samples.take(np.array(list(places))) if places else None,
+        extreme_rows={
+            name: tuple(places[row] for row in rows if row in places)
+            for name, rows in extreme_rows.items()
+        },
+    )

@@ -1,4 +1,4 @@
-"""Samples in .npy and .npz files."""
+"""Samples in .npy, .npz and .csv files."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantize.data.csv_files import read_csv
+from quantize.data.tables import Table
 from quantize.errors import DataError
 
 _READ_ERRORS = (
@@ -23,15 +25,19 @@ class Archive(dict[str, np.ndarray]):
     """The arrays of an .npz file. Unlike a dict's, its keys may name more than inputs."""
 
 
-def read_arrays(path: pathlib.Path) -> np.ndarray | Archive:
-    """Maps an .npy file into memory or loads an .npz file. Nothing is ever unpickled."""
+def read_arrays(path: pathlib.Path) -> np.ndarray | Archive | Table:
+    """Maps an .npy file into memory, or loads another kind. Nothing is ever unpickled."""
     if not path.exists():
         raise FileNotFoundError(f"The data file {str(path)!r} does not exist.")
     if path.is_dir():
         raise DataError(
             "This is a folder. For images, state their size and scaling with "
-            "quantize.read_images; otherwise give an .npy or .npz file."
+            "quantize.read_images; otherwise give an .npy, .npz or .csv file."
         )
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return read_csv(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
+        raise DataError("This kind of table is not read. Save it as CSV, or give a DataFrame.")
     with _readable():
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):

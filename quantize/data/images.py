@@ -26,7 +26,8 @@ def read_images(
     """Reads a seeded choice of the images in a folder and its subfolders.
 
     Each is turned upright by its EXIF tag, then stretched to `size` (no crop, no padding) with an
-    antialiased bilinear filter. Hidden files and files of other types are skipped.
+    antialiased bilinear filter. Without an alpha channel, a transparent image is laid on white, or
+    on black if it is all white itself. Hidden files and files of other types are skipped.
 
     Args:
       folder: where the images are.
@@ -58,7 +59,18 @@ def read_images(
     classes = {name: i for i, name in enumerate(sorted({path.parts[0] for path in paths}))}
     if len(classes) < 2 or any(len(path.parts) < 2 for path in paths):
         return images, None
+    for subfolder in sorted(root.iterdir()):
+        if subfolder.is_dir() and _is_visible(subfolder.name) and subfolder.name not in classes:
+            raise DataError(
+                f"{subfolder}: This folder has no image that can be read ({', '.join(_FORMATS)}), "
+                "so the classes after it would get the wrong numbers. Convert its images, or "
+                "remove it if it is no class."
+            )
     return images, np.array([classes[path.parts[0]] for path in chosen])
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
 
 
 def _image_paths(root: pathlib.Path) -> list[pathlib.Path]:
@@ -74,13 +86,22 @@ def _image_paths(root: pathlib.Path) -> list[pathlib.Path]:
         folders[:] = [
             name
             for name in sorted(folders)
-            if name[0] != "." and os.path.realpath(os.path.join(parent, name)) not in visited
+            if _is_visible(name) and os.path.realpath(os.path.join(parent, name)) not in visited
         ]
-        found = [pathlib.Path(parent, name) for name in sorted(names) if name[0] != "."]
+        found = [pathlib.Path(parent, name) for name in sorted(names) if _is_visible(name)]
         paths += [path.relative_to(root) for path in found if path.suffix.lower() in suffixes]
     if not paths:
         raise DataError(f"{root}: This is not a folder with images ({', '.join(_FORMATS)}).")
     return paths
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    """Dropping the alpha channel would show colours that no viewer does, or blank a drawing."""
+    on_white, on_black = (
+        Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
+        for colour in ("white", "black")
+    )
+    return on_black if np.min(on_white) == 255 else on_white
 
 
 def _read(path: pathlib.Path, size: tuple[int, int], channels: int) -> tuple[np.ndarray, int]:
@@ -92,6 +113,8 @@ def _read(path: pathlib.Path, size: tuple[int, int], channels: int) -> tuple[np.
                 raise ValueError("its pixels are floats, which have no value for white")
             # Pillow would clip 16-bit grey to 8 bits.
             is_deep = image.mode.startswith("I")
+            if image.has_transparency_data and channels < 4 and not is_deep:
+                image = _flattened(image.convert("RGBA"))
             image = image.convert("F" if is_deep else _MODES[channels])
             resized = image.resize(size[::-1], Image.Resampling.BILINEAR)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

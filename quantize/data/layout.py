@@ -84,6 +84,11 @@ def is_array(data: Any) -> bool:
 def as_array(data: Any) -> np.ndarray:
     if isinstance(data, tf.RaggedTensor | tf.SparseTensor):
         raise DataError(f"The data holds a {type(data).__name__}. Make it a dense tensor.")
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise DataError(
+            "The data is a masked array, and a model has no place for a mask. Give the values "
+            "that it will really get, as with `filled`, or leave those samples out."
+        )
     try:
         array = np.asarray(data)
     except (TypeError, ValueError, NotImplementedError) as error:

@@ -219,7 +219,9 @@ def compare(
         as they were for `prepare`.
     """
     sources.check_keywords("compare", loading)
-    pair = paired_run(model, File(tflite), collect(data, max_samples), **loading)
+    pair = paired_run(
+        model, File(tflite), collect(data, max_samples, keeps_extremes=False), **loading
+    )
     comparison = measure(pair)
     scores = sensitivity.score_layers(pair)[0] if layers else ()
     return dataclasses.replace(comparison, layers=tuple(scores))

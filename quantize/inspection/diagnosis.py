@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from quantize.analysis.scores import Accuracy
-from quantize.data import collect
+from quantize.data import Collected, Samples, collect
 from quantize.errors import ExportError, QuantizeError
 from quantize.inspection import comparison, sensitivity
 from quantize.inspection.file_accuracy import measure_file
@@ -50,6 +50,17 @@ def refusal(
     return "\n".join(lines)
 
 
+def way_around(qmodel: QuantizedModel, layer: str, options: Mapping[str, Any]) -> str:
+    """Returns what avoids a layer at which LiteRT fails, if anything that is tried does."""
+    rules = qmodel.plan.settings.rules
+    changes = [{"rules": (rule_for([layer], activation_bits=bits), *rules)} for bits in (8, 16)]
+    changes.append({"allow_float": True, "rules": (rule_for([layer], keep_float=True), *rules)})
+    for change in changes if qmodel.examples else ():
+        if (trial := _try(qmodel, options, change)) and trial.works:
+            return f"\nGive `prepare` this, which was tried on the same samples:\n{trial.line}"
+    return ""
+
+
 def _blame(qmodel: QuantizedModel, content: bytes) -> tuple[list[str], list[str]]:
     """Returns the layers that cause most of the error; and those with the layers that read them."""
     try:
@@ -66,9 +77,14 @@ def _blame(qmodel: QuantizedModel, content: bytes) -> tuple[list[str], list[str]
     return list(dict.fromkeys(blamed)), list(dict.fromkeys(around))
 
 
-def _collected(qmodel: QuantizedModel) -> Any:
+def _collected(qmodel: QuantizedModel) -> Collected:
+    samples = _samples(qmodel)
+    return collect(samples, len(samples))
+
+
+def _samples(qmodel: QuantizedModel) -> Samples:
     assert qmodel.examples is not None
-    return collect(qmodel.examples, len(qmodel.examples))
+    return qmodel.examples if qmodel.program.states else qmodel.examples.with_extremes()
 
 
 def _integer_remedy(qmodel: QuantizedModel, layers: list[str], attempt: _Attempt) -> Iterator[str]:
@@ -136,7 +152,7 @@ def _try(
         with warnings.catch_warnings(action="ignore"):
             settings = dataclasses.replace(qmodel.plan.settings, **fields)
             program, lowered = lower_program(qmodel.program, settings, qmodel.sample_shapes)
-            again = calibrate(program, lowered, settings, qmodel.examples, effort)
+            again = calibrate(program, lowered, settings, _samples(qmodel), effort)
             again.examples = qmodel.examples
             content, drops_types = _built(again, options)
             accuracy = measure_file(again, content)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import numpy as np
@@ -31,14 +32,27 @@ def measure_file(qmodel: QuantizedModel, content: bytes) -> Accuracy | None:
         return None
     pair = paired(qmodel, content, examples)
     values = sum(math.prod(tensor.shape) for tensor in pair.file.tensors) // pair.call_size
-    total = len(examples)
-    count = min(max(_FIRST_LOOK_VALUES // max(values, 1), _FIRST_LOOK_SAMPLES), total)
-    for size in dict.fromkeys([count, total]):
-        pair.samples = examples.take(np.arange(size))
-        accuracy = Accuracy(size, score_outputs(pair)[0], min(examples.fitted, size))
-        if not accuracy.is_far(_CLEAR_MARGIN):
-            break
-    return accuracy
+    count = min(max(_FIRST_LOOK_VALUES // max(values, 1), _FIRST_LOOK_SAMPLES), len(examples))
+
+    def measured(samples: Samples, fitted: int) -> Accuracy:
+        pair.samples = samples
+        return Accuracy(len(samples), score_outputs(pair)[0], min(fitted, len(samples)))
+
+    # Labels may be sorted, and a stateful model's samples follow one another.
+    rows = np.arange(count) * (count if qmodel.program.states else len(examples)) // count
+    first = measured(examples.take(rows), examples.fitted)
+    has_rare = examples.extremes is not None and examples.extremes.rare is not None
+    if not has_rare and not first.is_far(_CLEAR_MARGIN):
+        return first
+    # A few samples may show neither a rare class nor how far the results really vary.
+    everything = examples if qmodel.program.states else examples.with_extremes()
+    second = measured(everything, examples.fitted + len(everything) - len(examples))
+    if not has_rare:
+        return second
+    # The size of rare samples' values would hide the error on all the others.
+    pairs = zip(first.outputs, second.outputs)
+    outputs = [b if b.is_classifier or b.sqnr < a.sqnr else a for a, b in pairs]
+    return dataclasses.replace(second, outputs=tuple(outputs))
 
 
 def paired(qmodel: QuantizedModel, content: bytes, samples: Samples) -> PairedRun:

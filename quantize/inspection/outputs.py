@@ -7,8 +7,7 @@ import numpy as np
 from quantize import progress
 from quantize.analysis.scores import OutputScore, Scorer, SelectionScorer, labels_for
 from quantize.analysis.selections import Matching, Rows, holds_boxes
-from quantize.inspection.paired_runs import Batch, PairedRun
-from quantize.inspection.tflite import Execution
+from quantize.inspection.paired_runs import Batch, Execution, PairedRun
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Tensor
 from quantize.kernels import KERNELS

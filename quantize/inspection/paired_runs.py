@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from quantize.analysis.selections import selected_nodes
 from quantize.data import Samples
 from quantize.errors import DataError, ModelError
-from quantize.inspection.tflite import Execution, File, squeezed
+from quantize.inspection.tflite import File, squeezed
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.program import Program
 from quantize.litert.operators import FileTensor
+from quantize.litert.runtime import Runtime, RuntimeFailure
 from quantize.simulation.executor import BATCH_VALUES, MAX_BATCH, Executor
 from quantize.simulation.float_model import FloatModel
 
@@ -27,6 +29,40 @@ class Batch:
     rows: np.ndarray  # The samples' positions. Repeats may follow them, to fill the batch.
     inputs: list[np.ndarray]  # As the graph takes them.
     calls: int  # How many runs of the file that takes.
+
+
+class Execution:
+    """A file in the interpreter: as users run it, or on the built-in kernels with all kept."""
+
+    def __init__(self, file: File, shapes: Mapping[FileTensor, Shape], keep_all: bool) -> None:
+        """`shapes` has the inputs, in the order of `run`."""
+        self._file, self._shapes = file, shapes
+        self._runtime = Runtime(file.content, "builtin" if keep_all else "default")
+        self.seconds = self._runtime.seconds
+        self.state: list[np.ndarray] | None = None  # What the last call passes on to the next.
+
+    def run(
+        self, calls: Sequence[Sequence[np.ndarray]], tensors: Sequence[FileTensor]
+    ) -> list[list[np.ndarray]]:
+        """Runs each call on real values, and returns the tensors' codes after it."""
+        numbers, shapes = self._file.numbers, self._shapes.items()
+        encoded = [
+            {numbers[x]: x.encode(np.reshape(v, shape)) for (x, shape), v in zip(shapes, values)}
+            for values in calls
+        ]
+        with self._naming_the_file():
+            return self._runtime.run(encoded, [numbers[tensor] for tensor in tensors])
+
+    def codes(self, tensor: FileTensor) -> np.ndarray:
+        with self._naming_the_file():
+            return self._runtime.read([self._file.numbers[tensor]])[0]
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeFailure as error:
+            raise ModelError(f"LiteRT cannot run {self._file.path}: {error}") from None
 
 
 class PairedRun:
@@ -129,8 +165,8 @@ class PairedRun:
         named = self._by_name(names, self.file.outputs, "outputs")
         if named and (self.selections or any(map(self._has_size_of_its_own, named))):
             return named
-        self._call(execution, given)
-        left = {y: y.decode(execution.codes(y)) for y in self.file.outputs}
+        (codes,) = execution.run([given], self.file.outputs)
+        left = {y: y.decode(x) for y, x in zip(self.file.outputs, codes)}
         paired = []
         for i, value in enumerate(wanted):
             gaps = {
@@ -171,25 +207,16 @@ class PairedRun:
             filled = own[0] if program.batch_size == 0 else np.resize(own, calls * self.call_size)
             yield Batch(own, [x[filled] for x in inputs], calls)
 
-    def _call(self, execution: Execution, values: Sequence[np.ndarray]) -> None:
-        shapes = self._input_shapes
-        execution.run({x: np.reshape(v, shapes[x]) for x, v in zip(self.inputs, values)})
-
     def run_file(
         self, execution: Execution, batch: Batch, tensors: Sequence[FileTensor]
     ) -> list[list[np.ndarray]]:
         """Returns each tensor's codes from each call. A state goes on from the call before."""
-        found: list[list[np.ndarray]] = [[] for _ in tensors]
         pieces = [np.split(x, batch.calls) if batch.calls > 1 else [x] for x in batch.inputs]
-        for inputs in zip(*pieces):
-            state = [state.initial for state in self.program.states]
-            if execution.seconds:
-                ends = self.outputs[len(self.program.outputs) :]
-                state = [y.decode(execution.codes(y)) for y in ends]
-            self._call(execution, [*inputs, *state])
-            for parts, tensor in zip(found, tensors):
-                parts.append(execution.codes(tensor))
-        return found
+        state = execution.state or [state.initial for state in self.program.states]
+        ends = self.outputs[len(self.program.outputs) :]  # With any, a batch is a single call.
+        results = execution.run([[*inputs, *state] for inputs in zip(*pieces)], [*ends, *tensors])
+        execution.state = [y.decode(codes) for y, codes in zip(ends, results[-1])]
+        return list(map(list, zip(*results)))[len(ends) :]
 
     def joined(self, name: str, parts: Sequence[np.ndarray], whole: Sequence[int]) -> np.ndarray:
         """Joins a tensor's values from each call, along whichever axis counts samples."""

@@ -75,7 +75,7 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
     release = legalize.record_oldest_release(graph, plan.settings.target)
 
     content = flatbuffer.encode(graph)
-    gaps = [checking.check(content, graph, simulator) for simulator in simulators]
+    gaps = [checking.check(content, graph, run, qmodel.examples) for run in simulators]
     if program.signatures:  # They were checked side by side.
         content = flatbuffer.encode(graph, signatures.split(graph, program))
 

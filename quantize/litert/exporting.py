@@ -14,6 +14,7 @@ from quantize.inspection import diagnosis
 from quantize.inspection.file_accuracy import is_users_choice, measure_file
 from quantize.litert import c_array as c_source
 from quantize.litert.building import build
+from quantize.litert.checking import KernelFault
 from quantize.litert.report import ExportReport
 from quantize.simulation.model import QuantizedModel
 
@@ -45,7 +46,11 @@ def export(
         "batch_size": batch_size,
         "input_shapes": input_shapes,
     }
-    content, report, _ = build(qmodel, **options)
+    try:
+        content, report, _ = build(qmodel, **options)
+    except KernelFault as fault:
+        remedy = diagnosis.way_around(qmodel, fault.layer, options) if fault.layer else ""
+        raise ExportError(f"{fault}{remedy}") from None
     accuracy = measure_file(qmodel, content)
     if accuracy and accuracy.is_far() and not allow_inaccurate and not is_users_choice(qmodel):
         raise ExportError(diagnosis.refusal(qmodel, content, accuracy, options))

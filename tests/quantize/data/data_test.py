@@ -200,7 +200,8 @@ class ChoiceTest(tf.test.TestCase):
         whole = fit((x, y), [TOKENS], max_samples=200)
         self.assertLen(np.unique(whole.labels), 200)
         self.assertAllEqual(whole.inputs[0][:, 0], whole.labels)
-        self.assertGreater(np.bincount(whole.labels // 1000).min(), 25)
+        even = collect((x, y), 200, keeps_extremes=False).fit_to([TOKENS], None)
+        self.assertGreater(np.bincount(even.labels // 1000).min(), 25)
         streamed = fit(slices((x, y)).batch(77), [TOKENS], max_samples=200)
         self.assertAllEqual(streamed.labels, whole.labels)
 

@@ -195,15 +195,15 @@ class CheckTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(self.path.read_bytes(), b"earlier")
 
     @parameterized.parameters(
-        ({}, "int8", "steps from the simulation"),
+        ({}, "int8", "levels from the simulation"),
         ({"zebra": "float"}, "float32", "do not give what they give in TensorFlow"),
     )
     def test_catches_wrong_weights(self, rules, dtype, message):
         qmodel, encode = prepare(two_heads()[0], X, rules=rules), flatbuffer.encode
 
         def corrupt(graph):
-            weights = next(x for x in graph.tensors if (x.dtype, x.shape) == (dtype, (3, 4)))
-            weights.data = np.roll(weights.data, 4)
+            for weights in (x for x in graph.tensors if (x.dtype, x.shape) == (dtype, (3, 4))):
+                weights.data = np.roll(weights.data, 4)
             return encode(graph)
 
         self.enter_context(mock.patch.object(flatbuffer, "encode", corrupt))
