@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from quantize.analysis.batch_mixing import mixes_samples
 from quantize.analysis.selections import selected_nodes
 from quantize.data import Samples
 from quantize.errors import DataError, ModelError
@@ -197,6 +198,7 @@ class PairedRun:
             or program.states
             or self.selections
             or any(None not in y.shape for y in program.outputs)
+            or mixes_samples(self.lowered)
         )
         needed = math.ceil(len(rows) / self.call_size)
         count = math.ceil(needed / (1 if is_single else max(1, min(calls, most_calls))))
