@@ -55,6 +55,11 @@ class Slot:
         """Returns the error for data of the wrong shape."""
         if self.shape is not None and self.takes(sizes):
             remedy = "That is one sample: add a first axis that counts samples."
+        elif len(sizes) - 1 == len(self.port.shape) > len(self.shape or ()):
+            remedy = (
+                "If the input has no batch axis, give the shape of one sample in `input_shapes`. "
+                "Otherwise, reshape the data so that its first axis counts samples."
+            )
         else:
             remedy = "Resize or transpose the data, with the first axis counting samples."
         return DataError(
