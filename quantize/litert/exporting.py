@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 from graph_transforms.files import PathLike, user_path, write_atomically
+from quantize.eager import eager_mode
 from quantize.errors import ExportError
 from quantize.inspection import diagnosis
 from quantize.inspection.file_accuracy import is_users_choice, measure_file
@@ -21,6 +22,7 @@ from quantize.simulation.model import QuantizedModel
 _SOURCE_SUFFIXES = (".pb", ".keras", ".h5", ".hdf5", ".meta", ".index", ".data-", ".npy", ".npz")
 
 
+@eager_mode()
 def export(
     qmodel: QuantizedModel,
     path: PathLike,
