@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graph_transforms.cpu_kernels import use_portable_kernels
 from graph_transforms.graph import Graph
 from quantize.ir.program import Program
 from quantize.simulation import importing
@@ -26,9 +27,11 @@ class FloatModel:
         ]
         outputs = output_tensors(program)
         fed = [*input_tensors(program), *(variable.tensor for variable in program.variables)]
+        view = Graph(program.graph_def, outputs)
+        use_portable_kernels(view)
 
         def run(values: list[tf.Tensor]) -> list[tf.Tensor]:
-            graph = importing.import_view(Graph(program.graph_def, outputs), dict(zip(fed, values)))
+            graph = importing.import_view(view, dict(zip(fed, values)))
             return list(map(graph.get_tensor_by_name, outputs))
 
         specs = [tf.TensorSpec(port.shape, port.dtype) for port in program.inputs]
