@@ -7,12 +7,13 @@ the sizes of tensors that exist by then, and computed from them in the file.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 import numpy as np
 
 from graph_transforms.attributes import Shape
 from quantize.errors import ExportError
+from quantize.litert.growing_tables import diagonals, repeats_along
 from quantize.litert.operators import FileGraph, FileTensor, Operator, constant, shape_of
 
 Sizes = tuple[int, ...]
@@ -60,15 +61,31 @@ def are_alike(graphs: Sequence[FileGraph]) -> bool:
     return all(outline(graph) == outline(graphs[0]) for graph in graphs[1:])
 
 
-def generalise(graphs: Sequence[FileGraph], usual: Sequence[Sizes]) -> FileGraph:
-    """Turns the first graph into one for all sizes. Its inputs start out with `usual` shapes."""
-    graph, merger = graphs[0], _Merger()
+def generalise(
+    graphs: Sequence[FileGraph],
+    usual: Sequence[Sizes],
+    entry_points: Collection[FileGraph] = (),
+    tables: Sequence[np.ndarray] = (),
+) -> FileGraph:
+    """Turns the first graph into one for all sizes. Its inputs start out with `usual` shapes.
+
+    `entry_points` are its parts, if it has several signatures. `tables` are the constants that
+    grow with a length, at the greatest one.
+    """
+    graph, operators = graphs[0], list[Operator]()
+    # A signature runs alone, so it must not take its sizes from another's tensors.
+    mergers: dict[FileTensor | Operator, _Merger] = {}
+    for part in entry_points or [graph]:
+        merger = _Merger(operators, tables)
+        mergers.update(dict.fromkeys([*part.inputs, *part.operators, *part.outputs], merger))
     for twins in zip(*(g.inputs for g in graphs)):
-        merger.admit(twins)
+        mergers[twins[0]].admit(twins)
     for ops in zip(*(g.operators for g in graphs)):
-        merger.add(ops)
-    graph.outputs = [merger.operand(y, y[0].name) for y in zip(*(g.outputs for g in graphs))]
-    graph.operators = merger.operators
+        if ops[0] in mergers:
+            mergers[ops[0]].add(ops)
+    outputs = zip(*(g.outputs for g in graphs))
+    graph.outputs = [mergers[y[0]].operand(y, y[0].name) for y in outputs]
+    graph.operators = operators
     for tensor in graph.tensors:
         tensor.shape = tuple(1 if size is None else size for size in tensor.signature)
     for tensor, shape in zip(graph.inputs, usual):
@@ -93,8 +110,9 @@ def _line(series: Series, feature: np.ndarray) -> tuple[int, int] | None:
 
 
 class _Merger:
-    def __init__(self) -> None:
-        self.operators: list[Operator] = []
+    def __init__(self, operators: list[Operator], tables: Sequence[np.ndarray]) -> None:
+        self.operators, self._tables = operators, tables
+        self._grown: dict[Hashable, FileTensor] = {}
         # For each series, the latest tensor that has it as a size, and the axis.
         self._sizes: dict[Series, tuple[FileTensor, int]] = {}
         self._computed: dict[Series, FileTensor] = {}
@@ -130,16 +148,60 @@ class _Merger:
             return (
                 made if first.dtype == "int32" else self._emit("CAST", [made], first.shape, "int64")
             )
-        part = arrays[0][tuple(slice(1 if i in axes else None) for i in range(len(sizes)))]
-        if all(np.all(x.data == part) and np.array_equal(x.scale, first.scale) for x in twins):
-            made = first.like(f"{first.name}/repeated", data=None, open_axes=axes)
-            inputs = [
-                first.like(first.name, shape=part.shape, data=part),
-                self._vector(sizes, reader),
-            ]
-            self.operators.append(Operator("BROADCAST_TO", inputs, [made]))
+        key = (*sizes, arrays[0].tobytes(), first.dtype, repr(first.scale), first.zero_point)
+        if key not in self._grown:
+            self._grown[key] = self._grow(twins, axes, reader)
+        return self._grown[key]
+
+    def _grow(self, twins: Twins, axes: Sequence[int], reader: str) -> FileTensor:
+        """Cuts a constant out of its table, and repeats it along the axes where it is all alike."""
+        first, sizes = twins[0], _size_series(twins)
+        arrays = [x.data for x in twins if x.data is not None]
+        repeated = [i for i in axes if all(repeats_along(array, i) for array in arrays)]
+        corner = tuple(slice(1 if i in repeated else None) for i in range(len(sizes)))
+        parts = [array[corner] for array in arrays]
+        tables = (first.encode(t[corner]) for t in self._tables if t.ndim == len(sizes))
+        for table in parts[:1] if len(repeated) == len(axes) else tables:
+            is_corner = (np.array_equal(table[tuple(map(slice, p.shape))], p) for p in parts)
+            if all(is_corner) and all(x.has_codes_of(first) for x in twins):
+                break
+        else:
+            raise _refusal(reader, "a table that is no corner of a longer one, and changes")
+        stored = first.like(first.name, shape=table.shape, data=table)
+        made = self._cut(stored, list(zip(*(part.shape for part in parts))), reader)
+        if not repeated:
             return made
-        raise _refusal(reader, "a table, such as positions or a causal mask, that grows")
+        whole = first.like(f"{first.name}/repeated", data=None, open_axes=tuple(axes))
+        self.operators.append(
+            Operator("BROADCAST_TO", [made, self._vector(sizes, reader)], [whole])
+        )
+        return whole
+
+    def _cut(self, table: FileTensor, sizes: Sequence[Series], reader: str) -> FileTensor:
+        """Returns a table's first corner."""
+        axes, shape = tuple(i for i, s in enumerate(sizes) if _varies(s)), [s[0] for s in sizes]
+        if not axes:
+            return table
+        assert table.data is not None
+        made = table.like(f"{table.name}/cut", shape=tuple(shape), data=None, open_axes=axes)
+        last = len(sizes) - 1
+        is_square = axes in ((last - 1,), (last - 1, last)) and shape[last] > 1
+        if not is_square or (line := diagonals(table.data)) is None:
+            bounds = constant("begin", [0] * len(sizes)), self._vector(sizes, reader)
+            self.operators.append(Operator("SLICE", [table, *bounds], [made]))
+            return made
+        # A mask or a bias by distance takes one value for each diagonal, and not a square of them.
+        (rows, columns), one = table.shape[-2:], (1,) * len(sizes[0])
+        firsts = constant("diagonals", np.arange(rows)[::-1, None])
+        steps = constant("steps", np.arange(columns))
+        terms = [self._cut(firsts, [sizes[-2], one], reader), self._cut(steps, sizes[-1:], reader)]
+        places = FileTensor("places", tuple(shape[-2:]), "int32", open_axes=(0, 1))
+        stored = table.like(table.name, shape=line.shape, data=line)
+        self.operators += [
+            Operator("ADD", terms, [places]),
+            Operator("GATHER", [stored, places], [made], {"axis": last - 1, "batch_dims": 0}),
+        ]
+        return made
 
     def _emit(
         self, code: str, inputs: list[FileTensor], shape: Sizes = (1,), dtype: str = "int32"

@@ -129,6 +129,7 @@ class FileGraph:
     # The tensors of the plan that the file holds, by their names in the plan.
     simulated: dict[str, FileTensor] = dataclasses.field(default_factory=dict)
     metadata: dict[str, bytes] = dataclasses.field(default_factory=dict)  # The whole file's.
+    notes: list[str] = dataclasses.field(default_factory=list)  # For the report.
 
     @property
     def tensors(self) -> list[FileTensor]:

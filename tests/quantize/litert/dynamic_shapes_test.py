@@ -144,12 +144,12 @@ class DynamicShapesTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllEqual(sizes, [7, 20])
         self.assertEqual(same.shape, (7, 20))
 
-    def test_refuses_a_table_that_grows(self):
+    def test_refuses_a_table_whose_values_follow_the_size(self):
         def add_places(x):
-            return x + tf.cast(tf.range(tf.shape(x)[1]), tf.float32)[:, None]
+            return x + tf.linspace(0.0, 1.0, tf.shape(x)[1])[:, None]
 
         _, qmodel = prepared(Function(add_places), (None, 2), (4, 2))
-        with self.assertRaisesRegex(quantize.ExportError, "grows with the input's size"):
+        with self.assertRaisesRegex(quantize.ExportError, "no corner of a longer one"):
             File.export(qmodel, input_shapes=(1, None, 2))
 
     @parameterized.parameters("tflite-micro", "ethos-u")
