@@ -71,7 +71,8 @@ class ReportTest(tf.test.TestCase, parameterized.TestCase):
         ("whole numbers", lambda x: tf.cast(30 * x, tf.int32)),
         ("a mask", lambda x: x > 0.3),
         ("masked scores", lambda x: x + tf.constant([0, 0, -1e9, 0])),
-        ("no batch axis", tf.reduce_max),
+        ("no batch axis", tf.reduce_sum),
+        ("mixed samples", lambda x: x - tf.reduce_max(x)),
         ("a constant", lambda x: (x, tf.ones_like(x))),
         ("a size that varies", lambda x: tf.boolean_mask(x, x > 0.2)),
     )
