@@ -6,7 +6,6 @@ import dataclasses
 import math
 
 import numpy as np
-import tensorflow as tf
 
 from quantize.analysis.scores import Accuracy
 from quantize.calibration import imported_ranges
@@ -16,8 +15,6 @@ from quantize.inspection.outputs import score_outputs
 from quantize.inspection.paired_runs import PairedRun
 from quantize.inspection.tflite import File
 from quantize.litert.building import build
-from quantize.preparation import lower_program
-from quantize.settings import Settings
 from quantize.simulation.float_model import FloatModel
 from quantize.simulation.model import QuantizedModel
 
@@ -60,17 +57,10 @@ def paired(qmodel: QuantizedModel, content: bytes, samples: Samples) -> PairedRu
     program = qmodel.program
     # The source of a model that trains from scratch has only its initial weights.
     reference = FloatModel(program, qmodel.parameter_values() if qmodel.schedule else None)
-
-    def pair(file: File) -> PairedRun:
-        try:
-            return PairedRun(program, qmodel.plan, file, samples, reference)
-        except tf.errors.OpError:  # On many CPUs, TensorFlow lacks channels-first kernels.
-            return PairedRun(*lower_program(program, Settings(allow_float=True)), file, samples)
-
     try:
-        return pair(File(content))
+        return PairedRun(program, qmodel.plan, File(content), samples, reference)
     except (DataError, ModelError):
-        return pair(File(build(qmodel).content))
+        return PairedRun(program, qmodel.plan, File(build(qmodel).content), samples, reference)
 
 
 def is_users_choice(qmodel: QuantizedModel) -> bool:

@@ -155,13 +155,15 @@ class _Checker:
 
     def _codes(self, tensor: Tensor) -> np.ndarray | None:
         """Returns what the last run left in a tensor, if the file has it and it is not empty."""
-        stored = self._graph.simulated[tensor.name]
-        if (
-            stored not in self._numbers
-            or not self._simulator.values[tensor.name].shape.num_elements()
-        ):
+        stored, shape = (
+            self._graph.simulated[tensor.name],
+            self._simulator.values[tensor.name].shape,
+        )
+        if stored not in self._numbers or not shape.num_elements():
             return None
-        return self._runtime.read([self._numbers[stored]])[0]
+        (codes,) = self._runtime.read([self._numbers[stored]])
+        # The file may hold it with fewer axes.
+        return codes.reshape(shape) if codes.size == shape.num_elements() else codes
 
     def _load(self, tensor: Tensor, loaded: dict[Tensor, bool]) -> bool:
         """Gives the simulator a tensor of the last run. Says whether that could be done."""
