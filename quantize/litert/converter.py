@@ -25,8 +25,9 @@ from quantize.ir.graph import LoweredGraph, listed
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.program import Program
 from quantize.kernels import island
-from quantize.litert import checking, flatbuffer
+from quantize.litert import checking
 from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator, copying
+from quantize.litert.runtime import RuntimeFailure
 from quantize.passes.lowering.control import unrolling_hint
 from quantize.settings import Settings
 from quantize.simulation.executor import Executor, batches
@@ -79,11 +80,11 @@ def _rehearse(op: Op, operands: Sequence[Any], results: Sequence[Any], target: s
     graph = FileGraph([Operator("FLOAT", inputs, outputs, {"island": op})], list(fed), outputs)
     splice(graph, target)
     try:
-        interpreter = checking.invoke(flatbuffer.encode(graph), list(fed.values()))
-        for detail, result in zip(interpreter.get_output_details(), results):
-            checking.judge_float(op, interpreter.get_tensor(detail["index"]), result.numpy())
-    except ExportError as error:
-        cause = error.__cause__ or "Its results differ from TensorFlow's."
+        for actual, result in zip(checking.outputs_of(graph, list(fed.values())), results):
+            checking.judge_float(op, actual, result.numpy())
+    except (ExportError, RuntimeFailure) as error:
+        is_wrong = isinstance(error, ExportError)
+        cause = "Its results differ from TensorFlow's." if is_wrong else error
         raise UnsupportedError(
             f"LiteRT cannot run the float ops at {listed(op.nodes)}: {cause} {_REMEDY}"
         ) from None
