@@ -16,8 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms import attributes, signatures
-from graph_transforms.graph import GraphDef
+from graph_transforms.graph import Graph, GraphDef
 from quantize.errors import ModelError
+from quantize.ir.program import Program
 
 DETECTION = "TFLite_Detection_PostProcess"
 
@@ -136,3 +137,22 @@ def define(graph_def: GraphDef) -> None:
             for outer, inner in zip(stand_in.signature.output_arg, function.signature.output_arg):
                 stand_in.ret[outer.name] = f"detect:{inner.name}:0"
     graph_def.library.function.extend(definitions.values())
+
+
+def counted_outputs(program: Program) -> dict[int, tuple[int, int]]:
+    """Returns the outputs in which LiteRT leaves the rows past the count of detections unset.
+
+    Each maps to the position of the output with that count, and to the rows of one detection.
+    """
+    functions = {f.signature.name: f for f in program.graph_def.library.function}
+    if not any(map(signatures.is_opaque, functions.values())):
+        return {}
+    values = Graph(program.graph_def, [port.tensor for port in program.outputs]).outputs
+    values = [y.node.inputs[y.index] if y.node.op.startswith("Identity") else y for y in values]
+    counted = {}
+    for position, y in enumerate(values):
+        if y.node.op.startswith(DETECTION) and y.index < 3 and y.node.output(3) in values:
+            options = functions[y.node.op].attr["_implements"].func.attr
+            rows = options["max_classes_per_detection"].i
+            counted[position] = values.index(y.node.output(3)), rows
+    return counted
