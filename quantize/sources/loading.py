@@ -108,7 +108,10 @@ def _as_model_errors(path: str | None) -> Iterator[None]:
         yield
     except (GraphError, ModelError) as error:
         is_named = path is None or path.rstrip("/") in str(error)
-        raise ModelError(str(error) if is_named else f"{path}: {error}") from error.__cause__
+        message = str(error) if is_named else f"{path}: {error}"
+        if "but is rank" in message:
+            message += " An input that has no batch axis needs its shape in `input_shapes`."
+        raise ModelError(message) from error.__cause__
 
 
 def _draft(source: Source, request: Request, shapes: Sequence[Shape], may_be_frozen: bool) -> Draft:
