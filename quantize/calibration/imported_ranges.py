@@ -134,7 +134,7 @@ def _result(op: Op, known: dict[Tensor, Interval], evaluate: Evaluator) -> Inter
         return None
     if kernel.keeps_range or op.kernel in _AVERAGES:
         constants = [evaluate(x) for x in op.expressions if _is_constant(x, evaluate)]
-        ends = [known[x] for x in data] + [_hull(c.numpy()) for c in constants]
+        ends = [known[x] for x in data] + [_hull(c.numpy()) for c in constants if tf.size(c)]
         return _hull(np.array(ends)) if ends else None
     # A function with no value at zero is unbounded near it.
     if kernel.elementwise and len(op.inputs) == 1 and kernel.undefined is None:
@@ -197,7 +197,7 @@ def keep_weight_grids(program: Program, plan: Plan) -> Plan:
     variables = {variable.tensor: variable.value for variable in program.variables}
 
     def keep(op: Op) -> Op:
-        parts = in_place.unfolded(op)
+        parts = in_place.stored_weights(op)
         node = graph.value(in_place.source_of(parts[0])).node if parts else None
         if not parts or not node or not (fake_quant := _per_tensor(node)):
             return op
