@@ -4,11 +4,15 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from graph_transforms import Graph
+from graph_transforms.cpu_kernels import use_portable_kernels
+
 
 def function_of(program, *, training=False, live_norms=False):
     """Returns f(inputs, values, fetches), which runs the graph inside a tf.function."""
-    graph_def = tf.compat.v1.GraphDef()
-    graph_def.CopyFrom(program.graph_def)
+    graph = Graph(program.graph_def)
+    use_portable_kernels(graph)
+    graph_def = graph.to_graph_def()
     for function in graph_def.library.function:  # Importing inside a tf.function does not add them.
         if not context.context().has_function(function.signature.name):
             context.context().add_function_def(function)
