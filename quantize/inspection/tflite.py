@@ -5,14 +5,10 @@ from __future__ import annotations
 import collections
 import math
 import os
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from graph_transforms.commands import silenced_stderr
-from quantize.errors import ModelError
 from quantize.litert.decoding import DecodedFile
 from quantize.litert.decoding import is_tflite as is_tflite
 from quantize.litert.operators import ABSENT, FileTensor, Operator
@@ -109,45 +105,3 @@ class File(DecodedFile):
             changes[start] += size
             changes[last[tensor] + 1] -= size
         return int(changes.cumsum().max())
-
-
-class Execution:
-    """A file in the interpreter: as users run it, or on the built-in kernels with all kept."""
-
-    def __init__(
-        self, file: File, shapes: Mapping[FileTensor, Sequence[int]], keep_all: bool = False
-    ) -> None:
-        self.file = file
-        self.seconds: list[float] = []
-        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        try:
-            with silenced_stderr():  # XNNPACK announces itself.
-                self._interpreter = Interpreter(
-                    model_content=file.runnable,
-                    num_threads=1,
-                    experimental_op_resolver_type=plain if keep_all else OpResolverType.AUTO,
-                    experimental_preserve_all_tensors=keep_all,
-                )
-                for tensor, shape in shapes.items():
-                    if tuple(shape) != tensor.shape:
-                        self._interpreter.resize_tensor_input(file.numbers[tensor], shape)
-                self._interpreter.allocate_tensors()
-        except (RuntimeError, ValueError) as error:
-            raise self._refusal(error) from error
-
-    def _refusal(self, error: Exception) -> ModelError:
-        return ModelError(f"LiteRT cannot run {self.file.path}: {error}")
-
-    def run(self, inputs: Mapping[FileTensor, np.ndarray]) -> None:
-        """Runs the file on real values."""
-        try:
-            for tensor, value in inputs.items():
-                self._interpreter.set_tensor(self.file.numbers[tensor], tensor.encode(value))
-            start = time.perf_counter()
-            self._interpreter.invoke()
-            self.seconds.append(time.perf_counter() - start)
-        except (RuntimeError, ValueError) as error:
-            raise self._refusal(error) from error
-
-    def codes(self, tensor: FileTensor) -> np.ndarray:
-        return self._interpreter.get_tensor(self.file.numbers[tensor])
