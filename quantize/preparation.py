@@ -10,8 +10,9 @@ from graph_transforms import shapes
 from graph_transforms.files import PathLike
 from graph_transforms.graph import Graph
 from quantize import pipeline, resuming, sources
-from quantize.analysis import observation
+from quantize.analysis.batch_mixing import as_deployed
 from quantize.calibration import imported_ranges
+from quantize.calibration.screening import screen
 from quantize.data import Samples, collect
 from quantize.data.examples import hold_out
 from quantize.eager import eager_mode
@@ -126,12 +127,13 @@ def calibrate(
     from_scratch: bool = False,
 ) -> QuantizedModel:
     """Plans a graph, and sets its ranges from the samples. The best effort also tunes weights."""
-    samples = samples if program.states else observation.without_outliers(samples)
+    deployed = as_deployed(program, lowered)
+    samples = screen(deployed, lowered, samples)
     if settings.has_float_activations:
         passes = pipeline.weight_passes_for(effort, from_scratch)
     else:
         passes = pipeline.passes_for(lowered, effort, from_scratch)
-    result = Compilation(lowered, settings, program, samples).run(passes)
+    result = Compilation(lowered, settings, deployed, samples).run(passes)
     examples = hold_out(samples, effort, is_series=bool(program.states))
     sample_shapes = [x.shape[1:] for x in samples.inputs]
     return QuantizedModel(
