@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,11 +19,11 @@ from quantize.litert import (
     assembly,
     checking,
     converter,
-    dynamic,
     examples,
     flatbuffer,
     interface,
     legalize,
+    open_sizes,
     signatures,
     tidying,
 )
@@ -91,7 +92,7 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
         scheme=plan.settings.scheme,
         inputs=tuple(map(FilePort.of, graph.inputs)),
         outputs=tuple(map(FilePort.of, graph.outputs)),
-        notes=(*(qmodel.examples.notes if qmodel.examples else ()), *plan.notes()),
+        notes=(*(qmodel.examples.notes if qmodel.examples else ()), *plan.notes(), *graph.notes),
     )
     return BuiltFile(content, report, graph)
 
@@ -108,7 +109,9 @@ def _assemble(qmodel: QuantizedModel, shapes: Sequence[Shape]) -> tuple[FileGrap
     if not np.array_equal(legal, bounds):
         simulator = _simulate(qmodel, legal, usual)
     if shapes != usual:
-        graph, unprobed = _for_any_size(qmodel, legal, shapes, usual)
+        executor = Executor(qmodel.program, qmodel.plan, qmodel.parameter_values(), legal)
+        simulate = functools.partial(_simulate, qmodel, legal)
+        graph, unprobed = open_sizes.for_any_size(executor, simulate, simulator, shapes)
         return graph, [simulator, unprobed]
     graph = assembly.assemble(simulator)
     tidying.tidy(graph)
@@ -141,26 +144,3 @@ def _simulate(qmodel: QuantizedModel, bounds: np.ndarray, shapes: Sequence[Sizes
         f"The model does not run on inputs of the shapes {', '.join(map(str, shapes))}: "
         f"{causes[0]} Give sizes that it takes in `input_shapes`."
     )
-
-
-def _for_any_size(
-    qmodel: QuantizedModel, bounds: np.ndarray, shapes: Sequence[Shape], usual: Sequence[Sizes]
-) -> tuple[FileGraph, Simulator]:
-    """Returns a graph with open sizes, and a run at a size that played no part in making it."""
-    has_batch = qmodel.program.batch_size is None
-    failures = []
-    for *probes, last in dynamic.probes(shapes, usual, has_batch):
-        try:
-            graphs = [assembly.assemble(_simulate(qmodel, bounds, probe)) for probe in probes]
-            unprobed = _simulate(qmodel, bounds, last)
-        except ExportError as error:
-            failures.append(error)
-            continue
-        # Tidying turns on the remainders of an image's sizes, but a batch's has no such effect.
-        if has_batch and not any(None in shape[1:] for shape in shapes):
-            tidied = [graph.copy() for graph in graphs]
-            for graph in tidied:
-                tidying.tidy(graph)
-            graphs = tidied if dynamic.are_alike(tidied) else graphs
-        return dynamic.generalise(graphs, usual), unprobed
-    raise ExportError(f"The sizes cannot be left open. {failures[0]}")
