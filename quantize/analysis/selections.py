@@ -17,7 +17,7 @@ from graph_transforms.graph import GraphDef
 
 MIN_OVERLAP = 0.5  # Intersection over union, as in PASCAL VOC.
 _MOST_ROWS = 2000  # Matching takes cubic time.
-_SUPPRESSING = re.compile(r".*NonMaxSuppression.*|TFLite_Detection_PostProcess")
+_SUPPRESSING = re.compile(r".*NonMaxSuppression.*|TFLite_Detection_PostProcess.*")
 _CHOOSING = re.compile(r"TopK.*|Where|Unique.*")
 # Other ops after a choice, as in a mixture of experts, may give a result with a fixed order again.
 _KEEPING_ROWS = re.compile(

@@ -11,6 +11,7 @@ from quantize.inspection.paired_runs import Batch, Execution, PairedRun
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Tensor
 from quantize.kernels import KERNELS
+from quantize.sources.custom_ops import counted_outputs
 
 
 def score_outputs(pair: PairedRun) -> tuple[tuple[OutputScore, ...], float]:
@@ -19,9 +20,12 @@ def score_outputs(pair: PairedRun) -> tuple[tuple[OutputScore, ...], float]:
     names, total = [port.name for port in pair.program.outputs], len(pair.samples)
     selections = {i: SelectionScorer(names[i], total) for i in pair.selections}
     scorers: dict[int, Scorer] = {}
+    counted = counted_outputs(pair.program)
     with progress.bar("Comparing", total) as advance:
         for batch in pair.batches(np.arange(total)):
             results = _results(pair, execution, batch, reference.run(batch.inputs))
+            for i, (count, rows) in counted.items():
+                results[i][1][:, int(results[count][1].item()) * rows :] = 0
             _add_selections(pair, selections, results, len(batch.rows))
             plain = {i: both for i, both in enumerate(results) if i not in selections}
             if not scorers:
