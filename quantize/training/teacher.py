@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from graph_transforms.cpu_kernels import use_portable_kernels
 from graph_transforms.graph import Graph
 from quantize.data import Samples
 from quantize.errors import ModelError
@@ -29,6 +30,7 @@ class Teacher:
         self._program = program
         inputs, outputs = input_tensors(program), output_tensors(program)
         view = Graph(program.graph_def, outputs)
+        use_portable_kernels(view)
         fed = [*inputs, *(variable.tensor for variable in program.variables)]
         self._weights = [tf.constant(variable.value) for variable in program.variables]
         self.reset_states()
