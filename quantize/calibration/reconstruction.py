@@ -258,9 +258,12 @@ class Refitter:
     def _fit(self, op: Op, x: list[np.ndarray], y: list[np.ndarray] | None) -> None:
         """`y` has the float model's results at the rows of `x`."""
         groups, change, users = len(x[0]), self._changes[op], self._users[op]
+        plain = np.asarray(memoryview(self._simulated.simulator.weights(op).values))
+        plain = regression.judged(as_matrices(plain, groups))
+        if op in self._unrun:
+            self._simulated.simulator.forget()
         source = self._weights(op)
         weights = as_matrices(source, groups)
-        plain = np.asarray(memoryview(self._simulated.simulator.weights(op).values))
         is_table, errors = any(map(is_lookup, users)), None
         if y is not None and not is_table:
             bias = np.asarray(self._exact.simulator.evaluate(op.inputs[2]))
@@ -272,7 +275,7 @@ class Refitter:
         fit = regression.fit_weights(
             op.weights,
             weights,
-            as_matrices(plain, groups),
+            plain,
             x,
             errors,
             moves_bias=moves_bias,
@@ -305,9 +308,7 @@ class Refitter:
         return self._split([a.reshape(-1, a.shape[-1])[rows] for a, rows in zip(arrays, places)], 0)
 
     def _inputs(self, op: Op, shapes: Sequence[Sequence[int]], places: Places) -> list[np.ndarray]:
-        """Returns what the weights multiply in the simulation, after any rounding at run time."""
-        x = [np.asarray(memoryview(s.operands(op)[0])) for s in self._simulated.simulators()]
-        return self._patches(op, x, shapes, places)
+        return self._patches(op, self._simulated[op.tensors[0]], shapes, places)
 
     def _patches(
         self, op: Op, x: Sequence[np.ndarray], shapes: Sequence[Sequence[int]], places: Places

@@ -65,6 +65,11 @@ def bias_correction(errors: Pair, is_active: Pair | None = None) -> np.ndarray:
     return mean * _confirmed(mean * np.sqrt(held), errors[1] * np.sqrt(held))
 
 
+def judged(x: np.ndarray) -> np.ndarray:
+    """Returns the channels by which a fit is judged."""
+    return np.ascontiguousarray(x[:, :, :: math.ceil(x.shape[2] / JUDGED_CHANNELS)])
+
+
 def fit_weights(
     spec: QuantSpec,
     weights: np.ndarray,
@@ -78,9 +83,8 @@ def fit_weights(
     """Returns weights that beat the `plain` rounding of `weights` on held-out rows, if it can.
 
     `errors` is what the float weights make of `x`, taken from the float model's result. Without
-    it, the weights are only rounded.
+    it, the weights are only rounded. `plain` has the `judged` channels only.
     """
-    judged = slice(None, None, math.ceil(weights.shape[2] / JUDGED_CHANNELS))
     regresses = errors is not None
     if errors is None:
         errors = [np.zeros((*part.shape[:2], 1), np.float32) for part in x]
@@ -105,11 +109,11 @@ def fit_weights(
         codes, scales = gptq.nearest(weights, power + power.mean(1, keepdims=True), spec)
 
     def loss(gap: np.ndarray) -> float:
-        left = held_errors[:, :, judged] - product(held, gap)
+        left = judged(held_errors) - product(held, gap)
         return np.sum(left**2 * _trust(held_errors), dtype=np.float64)
 
     gap = gptq.decoded(codes, scales)
     gap -= weights
-    if not loss(gap[:, :, judged]) < loss(plain[:, :, judged] - weights[:, :, judged]):
+    if not loss(judged(gap)) < loss(plain - judged(weights)):
         return None
     return Rounded(codes, scales, -(centre @ gap))
