@@ -1,5 +1,5 @@
 """Reads a float `.tflite` file as a model."""
 
-from quantize.sources.tflite.reading import read
+from quantize.sources.tflite.reading import default_signatures, origin, read
 
-__all__ = ["read"]
+__all__ = ["default_signatures", "origin", "read"]

@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from flatbuffers import flexbuffers
 
+from graph_transforms import attributes
 from quantize.kernels import KERNELS
+from quantize.sources.custom_ops import DETECTION
 
 
 def _reshape(x: tf.Tensor, shape: Any = None, new_shape: Sequence[int] | None = None) -> tf.Tensor:
@@ -121,6 +124,21 @@ def _suppress(boxes: Any, scores: Any, count: Any, overlap: Any, least: Any, *si
     )
 
 
+def _detections(boxes: tf.Tensor, scores: tf.Tensor, anchors: tf.Tensor, custom: bytes) -> Any:
+    """Calls a stand-in, as TensorFlow's own detectors do. `custom_ops` gives it its meaning."""
+    options = flexbuffers.GetRoot(custom).AsMap.Value
+    named = tf.compat.v1.NameAttrList(name=DETECTION)
+    for option, value in options.items():
+        named.attr[option].CopyFrom(attributes.encode(value))
+    rows = options["max_detections"] * options["max_classes_per_detection"]
+
+    @tf.function(experimental_implements=str(named), autograph=False)
+    def stand_in(boxes: tf.Tensor, scores: tf.Tensor, anchors: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.zeros(shape) for shape in ([1, rows, 4], [1, rows], [1, rows], [1])]
+
+    return stand_in(boxes, scores, anchors)
+
+
 def _scalar(axis: tf.Tensor) -> tf.Tensor:
     return tf.reshape(axis, [])
 
@@ -194,4 +212,5 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "WHERE": tf.where,
     "ZEROS_LIKE": tf.zeros_like,
     "Convolution2DTransposeBias": _transpose_conv_bias,
+    DETECTION: _detections,
 }

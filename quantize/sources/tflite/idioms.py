@@ -12,11 +12,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from graph_transforms.graph import reachable
 from quantize.errors import ModelError
 from quantize.kernels.convolution import same_padding
 from quantize.kernels.linear import MASKED
+from quantize.kernels.table import kernels_where
 from quantize.litert.operators import FileGraph, FileTensor, Operator
 from quantize.sources.tflite.constants import constant, is_activation
 from quantize.sources.tflite.translation import ELEMENTWISE, Translator, layer_name
@@ -25,7 +27,7 @@ from quantize.sources.tflite.transposes import permuted, transpose
 Producers = Mapping[FileTensor, Operator]
 
 _SUMS = ("MEAN", "SUM")
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_RESHAPES = kernels_where(lambda kernel: kernel.only_reshapes)
 _SIZE_ARITHMETIC = ("SHAPE", "STRIDED_SLICE", "PACK")
 _IN_A_NORM = {*ELEMENTWISE, *_SUMS, *_RESHAPES, *_SIZE_ARITHMETIC, "REDUCE_MAX", "BROADCAST_TO"}
 # The deviation and mean of each probe. The first two show epsilon.
@@ -92,7 +94,7 @@ def _matches(
             inputs, roots, results = _probed(plain, source, [x, root.inputs[0], y])
             for form in _forms(root, x, axes, inputs, roots):
                 graph = FileGraph(form, [x], form[-1].outputs)
-                normalized = np.stack([Translator().run(graph, [probe])[0] for probe in inputs])
+                normalized = np.stack([_run(graph, probe)[0] for probe in inputs])
                 if terms := _fitted(normalized.reshape(results.shape), results):
                     yield last, _finished(form, terms, last)
 
@@ -149,7 +151,11 @@ def _probed(
     rng, graph = np.random.default_rng(0), FileGraph(operators, [source], outputs)
     shape = [size or 3 for size in source.signature]
     probes = (rng.standard_normal(shape, np.float32) * scale + mean for scale, mean in _PROBES)
-    return [np.stack(values) for values in zip(*(Translator().run(graph, [x]) for x in probes))]
+    return [np.stack(values) for values in zip(*(_run(graph, x) for x in probes))]
+
+
+def _run(graph: FileGraph, x: np.ndarray) -> list[tf.Tensor]:
+    return Translator().run(graph, [tf.constant(x)])
 
 
 def _forms(

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import io
 import os
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from graph_transforms.errors import suggestion
 from quantize.errors import ModelError
+from quantize.ir.program import Origin
+from quantize.litert import metadata
 from quantize.litert.decoding import DecodedFile
 from quantize.litert.operators import FileGraph, FileTensor
-from quantize.sources.saved_models import choose_signature
 from quantize.sources.source import Request, Source
 from quantize.sources.tflite import idioms, transposes
 from quantize.sources.tflite.constants import unpack_constants
@@ -26,13 +32,52 @@ _REWRITES = (
     idioms.pool_without_infinity,
 )
 
+# Metadata entries that describe the source's operators, tensors or buffers.
+_OUTDATED = (
+    *("min_runtime_version", "CONVERSION_METADATA", "reduced_precision_support", "debug_metadata"),
+    *("OfflineMemoryAllocation", "keep_stablehlo_constant", "model_control_dependencies"),
+    "buffer_location",
+)
+
+
+def default_signatures(file: DecodedFile, request: Request) -> list[str] | None:
+    """Returns all of a file's signatures if it has several, so that none is lost in silence."""
+    if len(names := list(file.signatures)) < 2:
+        return None
+    specs = request.data_specs
+    if specs is not None and not (isinstance(specs, Mapping) and specs.keys() == set(names)):
+        raise ModelError(
+            f"The file has the signatures {names}. Give the data as a dict with samples for each, "
+            "or name those to keep in `signature`."
+        )
+    return names
+
+
+def origin(file: DecodedFile, request: Request) -> Origin:
+    """Returns the names and metadata that stay true of the part that was asked for."""
+    entries = {name: stored for name, stored in file.metadata.items() if name not in _OUTDATED}
+    key = request.signature or next(iter(file.signatures), "")
+    signature = file.signatures.get(key, file.main)
+    names = tuple(x.name for x in (*signature.inputs.values(), *signature.outputs.values()))
+    files = {}
+    if request.inputs or request.outputs or request.feeds:
+        names, _ = (), entries.pop(metadata.ENTRY, None)
+    else:
+        unpacked = contextlib.suppress(zipfile.BadZipFile, zlib.error, ValueError, RuntimeError)
+        with unpacked, zipfile.ZipFile(io.BytesIO(file.content)) as archive:
+            files = {name: archive.read(name) for name in archive.namelist()}
+    return Origin(hashlib.sha256(file.content).hexdigest(), key, names, entries, files)
+
 
 def read(model: str | os.PathLike[str] | bytes, request: Request) -> Source:
     file = DecodedFile(model)
     _refuse_quantized(file)
-    signature = next(iter(file.signatures.values()), file.main)
-    if len(file.signatures) > 1 or request.signature not in (None, *file.signatures):
-        signature = file.signatures[choose_signature(list(file.signatures), request.signature)]
+    if request.signature not in (None, *file.signatures):
+        hint = suggestion(request.signature or "", file.signatures)
+        raise ModelError(
+            f"There is no signature {request.signature!r} among {list(file.signatures)}.{hint}"
+        )
+    signature = file.signatures.get(request.signature or "", file.main)
     graph, known = signature.graph, {**signature.outputs, **signature.inputs}
     inputs = (
         _find(graph, [*request.inputs, *request.feeds], known)

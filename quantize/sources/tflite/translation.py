@@ -16,7 +16,7 @@ from graph_transforms.graph import GraphDef, reachable
 from graph_transforms.importing import first_line
 from quantize.errors import ModelError
 from quantize.kernels import KERNELS
-from quantize.kernels.table import ACTIVATIONS
+from quantize.kernels.table import ACTIVATIONS, kernels_where
 from quantize.litert.decoding import attrs_of
 from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator
 from quantize.sources.tflite.builtins import BUILTINS, grouped_conv
@@ -25,11 +25,8 @@ from quantize.sources.tracing import node_name
 
 _ACTIVATIONS: dict[str | None, Callable[..., Any]] = {None: lambda x: x, "TANH": tf.tanh}
 _ACTIVATIONS.update(ACTIVATIONS.items())
-ELEMENTWISE = {
-    *("ADD", "SUB", "MUL", "DIV", "POW", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU"),
-    *("GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "SELECT_V2", "CAST", "IDENTITY"),
-    *("ABS", "NEG", "SQUARE", "SQRT", "RSQRT", "EXP", "LOG", "LOGISTIC", "TANH", "HARD_SWISH"),
-    *("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "LEAKY_RELU", "ELU", "GELU"),
+ELEMENTWISE = kernels_where(lambda kernel: kernel.elementwise) | {
+    *("DIV", "POW", "NEG", "SQUARE", "SQRT", "IDENTITY")
 }
 _VARIABLE_OPS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _FAULTS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tf.errors.OpError)

@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from quantize.kernels.table import kernels_where
 from quantize.litert.operators import FileGraph, FileTensor, Operator
 from quantize.sources.tflite.constants import constant, is_activation
 from quantize.sources.tflite.translation import ELEMENTWISE, needed
 
 Order = tuple[int, ...]
-_REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
+_REDUCTIONS = kernels_where(lambda kernel: kernel.reduces)
 # Their constant operands of rank one or more have an entry for each axis.
 _BY_AXIS = ("PAD", "PADV2", "MIRROR_PAD", "SLICE", "TILE")
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
+from flatbuffers import flexbuffers
 from keras import layers
 
 import quantize
@@ -311,6 +312,32 @@ class TfliteSourceTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllClose(run(program, [x])[0], np.tanh(x))
         with self.assertRaisesRegex(quantize.ModelError, "no tensor or layer 'score'.*scores"):
             sources.load(content, outputs=["score"])
+
+    def test_ssd_postprocessing(self):
+        options = {"max_detections": 3, "max_classes_per_detection": 1, "num_classes": 2}
+        options |= {"nms_score_threshold": 0.1, "nms_iou_threshold": 0.5}
+        options |= {f"{axis}_scale": 10.0 for axis in "yxhw"}
+
+        def with_detections(model):
+            main, anchors = model.subgraphs[0], np.abs(normal(6, 4))
+            sources, first = [*main.outputs, len(main.tensors)], len(main.tensors) + 1
+            main.tensors += [schema.TensorT([6, 4], buffer=len(model.buffers), name="anchors")]
+            main.tensors += [schema.TensorT([], name=f"result_{i}") for i in range(4)]
+            model.buffers.append(schema.BufferT(anchors.ravel().view(np.uint8)))
+            main.outputs, stored = list(range(first, first + 4)), flexbuffers.Dumps(options)
+            code = len(model.operatorCodes)
+            main.operators.append(
+                schema.OperatorT(code, sources, main.outputs, customOptions=stored)
+            )
+            model.operatorCodes.append(
+                schema.OperatorCodeT(32, "TFLite_Detection_PostProcess", 1, 32)
+            )
+
+        heads = converted(lambda x: (x @ normal(5, 4), tf.sigmoid(x @ normal(5, 2))), (1, 6, 5))
+        content, x = edited(heads, with_detections), normal(64, 6, 5)
+        self.same_function(content, x[:1])
+        report = quantize.export(quantize.prepare(content, x, allow_float=True), self.path)
+        self.assertIn("TFLite_Detection_PostProcess", report.ops)
 
     def test_other_formats_are_named(self):
         content = converted(
