@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from quantize.errors import ModelError
+from quantize.sources.compressed_layers import TFMOT_LAYERS
 from quantize.sources.safety import refusal
 
 _DESCRIPTIONS = ("metadata.json", "config.json")
@@ -74,7 +75,7 @@ def load(path: pathlib.Path, custom_objects: Mapping[str, Any] | None) -> Any:
             f"{path} was saved by Keras {version}, whose files need the tf_keras package. Install "
             "it with: pip install tf_keras"
         ) from None
-    custom_objects = dict(custom_objects or {})
+    custom_objects = {**_tfmot_classes(path, config), **(custom_objects or {})}
     _refuse_code(path, config, {*custom_objects, *keras.saving.get_custom_objects()})
     try:
         with _named_for_keras(path) as name:
@@ -88,6 +89,31 @@ def load(path: pathlib.Path, custom_objects: Mapping[str, Any] | None) -> Any:
             f"Keras could not load {path}. If the model has layers of your own, give their "
             f"classes in `custom_objects`. Keras said: {str(error)[:500]}"
         ) from error
+
+
+def _tfmot_classes(path: pathlib.Path, config: Any) -> dict[str, Any]:
+    """Returns what Keras needs to load a model that tfmot has wrapped."""
+    text = json.dumps(config)
+    if not any(f'"class_name": "{name}"' in text for name in TFMOT_LAYERS):
+        return {}
+    try:
+        tfmot = importlib.import_module("tensorflow_model_optimization")
+    except ImportError:
+        raise ModelError(
+            f"{path} has layers that tfmot has wrapped, which only it can load. Install it with: "
+            "pip install tensorflow-model-optimization"
+        ) from None
+    scopes = (
+        tfmot.quantization.keras.quantize_scope(),
+        tfmot.sparsity.keras.prune_scope(),
+        tfmot.clustering.keras.cluster_scope(),
+    )
+    return {
+        name: kind
+        for scope in scopes
+        for named in scope.custom_objects
+        for name, kind in named.items()
+    }
 
 
 def _describe(path: pathlib.Path) -> tuple[str, Any]:

@@ -49,6 +49,10 @@ def outermost_layers(model: Any) -> list[Any]:
     return layers
 
 
+def all_layers(models: Sequence[Any]) -> list[Any]:
+    return list({id(x): x for model in models for x in model._flatten_layers()}.values())
+
+
 def _parts(item: Any, is_model: bool) -> Sequence[Any]:
     if isinstance(item, Mapping):
         return list(item.values())
@@ -100,7 +104,7 @@ def describe_variables(models: Sequence[Any]) -> list[Description]:
 @contextlib.contextmanager
 def tracing(models: Sequence[Any]) -> Iterator[None]:
     """Traces layers under their own names, and then restores their losses and seed counters."""
-    layers = list({id(x): x for model in models for x in model._flatten_layers()}.values())
+    layers = all_layers(models)
     saved = []
     for layer in layers:
         for owner, keys in (

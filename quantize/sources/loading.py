@@ -18,7 +18,16 @@ from graph_transforms.graph import Graph
 from graph_transforms.shapes import infer
 from quantize.errors import ModelError
 from quantize.ir.program import Port, Program, State, Training
-from quantize.sources import batches, dead_code, safety, signatures, simplifying
+from quantize.litert.decoding import DecodedFile, is_tflite
+from quantize.sources import (
+    batches,
+    compressed_layers,
+    dead_code,
+    safety,
+    signatures,
+    simplifying,
+    tflite,
+)
 from quantize.sources.ends import cut_out, with_sizes
 from quantize.sources.float32 import make_plain
 from quantize.sources.readers import read
@@ -72,7 +81,10 @@ def load(
         signature if isinstance(signature, str) else None,
         custom_objects,
     )
-    with _as_model_errors(os.fspath(model) if isinstance(model, str | os.PathLike) else None):
+    path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    with _as_model_errors(path), compressed_layers.unwrap(model):
+        file = DecodedFile(model) if is_tflite(model) else None
+        signature = signature or (file and tflite.default_signatures(file, request))
         if isinstance(signature, str | None):
             source = read(model, request)
         else:
@@ -84,6 +96,8 @@ def load(
             draft, added = _with_training(draft, source, request)
             added = dataclasses.replace(added, own_methods=source.own_methods)
         program = _program(draft, added, batch_size)
+        if file:
+            program = dataclasses.replace(program, origin=tflite.origin(file, request))
         return program if isinstance(signature, str | None) else signatures.labelled(program)
 
 

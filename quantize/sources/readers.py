@@ -18,6 +18,7 @@ from quantize.errors import ModelError
 from quantize.litert.decoding import is_tflite
 from quantize.sources import (
     checkpoints,
+    compressed_layers,
     keras_files,
     keras_layers,
     python_models,
@@ -93,7 +94,9 @@ def _read_path(path: pathlib.Path, request: Request) -> Source:
         raise FileNotFoundError(f"{path} does not exist.")
     if keras_files.is_keras_file(path):
         _refuse_signature(request, "a Keras file")
-        return python_models.read_keras(keras_files.load(path, request.custom_objects), request)
+        model = keras_files.load(path, request.custom_objects)
+        compressed_layers.unwrap(model)  # For good, since this copy is ours.
+        return python_models.read_keras(model, request)
     if path.is_dir():
         inner = [str(file.parent) for file in sorted(path.glob("*/saved_model.pb"))]
         advice = f"Give a folder inside it, such as {inner[-1]}." if inner else _KINDS
