@@ -12,7 +12,7 @@ from quantize.input_to_ops import InputToOps
 from quantize.ir.expressions import Expr
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
-from quantize.kernels import KERNELS, RangeRule
+from quantize.kernels import KERNELS
 from quantize.kernels.linear import MASKED
 from quantize.kernels.softmax import MASK_MARGIN
 from quantize.simulation import in_place, observing, quantizers
@@ -40,7 +40,7 @@ def round_in_place(
         if is_rounded and tensor.is_real and live.dtype == tf.float32:
             seen[tensor] = live
             rounded = quantizers.quantize(live, grids[plan.range_numbers[tensor.name]])
-            inner.admit(tensor, rewriter.switch(rewriter.uses(live), live, rounded))
+            inner.admit(tensor, rewriter.insert(live, rounded))
 
     for tensor in plan.inputs:
         take(tensor, True)
@@ -61,10 +61,8 @@ def round_in_place(
 
 def _only_moves(op: Op) -> bool:
     """Says whether an op's results are values that the graph has rounded already."""
-    kernel = KERNELS[op.kernel]
-    has_constants = kernel.rule is RangeRule.SHARED and bool(op.expressions)
     is_fed = bool(op.tensors) and all(x.is_real and not x.is_internal for x in op.tensors)
-    return kernel.keeps_range and is_fed and not (kernel.rounds or has_constants)
+    return KERNELS[op.kernel].keeps_range and is_fed and not in_place.needs_fake_quant(op)
 
 
 def _bounds_of(plan: Plan, seen: Mapping[Tensor, tf.Tensor], otherwise: tf.Tensor) -> tf.Tensor:
