@@ -184,22 +184,20 @@ def _normalization_in(units: Sequence[Mapping[str, Any]]) -> tuple[np.ndarray, n
     return (options["mean"], options["std"]) if options.keys() >= {"mean", "std"} else None
 
 
-def _attach(metadata: Metadata, graph: FileGraph) -> list[str]:
-    """Puts metadata into a graph that has its inputs and outputs. Returns notes for the user."""
-    notes = []
+def _attach(metadata: Metadata, graph: FileGraph) -> None:
+    """Puts metadata into a graph that has its inputs and outputs."""
     for described, outer in zip(metadata.inputs, graph.inputs):
         reader = next((op for op in graph.operators if outer in op.inputs), None)
         inner = reader.outputs[0] if reader and reader.code == "QUANTIZE" else outer
         is_image = described.get("content", {}).get("properties", [""])[0] == "Image"
         normalization = _normalization_in(described.get("units", ()))
         if is_image and normalization is None:
-            notes.append(f"MediaPipe Tasks also needs the `normalization` of {outer.name!r}.")
+            graph.notes.append(f"MediaPipe Tasks also needs the `normalization` of {outer.name!r}.")
         elif is_image and normalization and inner.is_quantized:
-            notes += _check_range(outer.name, inner, *normalization)
+            graph.notes += _check_range(outer.name, inner, *normalization)
             if outer.dtype == "uint8" and inner is not outer:
                 _take_pixels(outer, *normalization)
     graph.metadata[ENTRY] = metadata_schema.encode(metadata.model)
-    return notes
 
 
 def _check_range(name: str, tensor: FileTensor, mean: np.ndarray, std: np.ndarray) -> list[str]:
@@ -235,13 +233,12 @@ def _with_files(content: bytes, files: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def encode(
-    graph: FileGraph, program: Program, metadata: Metadata | None
-) -> tuple[bytes, list[str]]:
-    """Returns a file with all that describes it, its source's names too, and notes for the user."""
+def encode(graph: FileGraph, program: Program, metadata: Metadata | None) -> bytes:
+    """Returns a file with all that describes it, its source's names too."""
     origin = program.origin
     graph.metadata = {**origin.metadata, **graph.metadata}
-    notes = _attach(metadata, graph) if metadata else []
+    if metadata:
+        _attach(metadata, graph)
     if program.signatures:
         parts = signatures.split(graph, program)
     else:
@@ -250,4 +247,4 @@ def encode(
         for tensor, name in zip(ports, origin.tensor_names):
             tensor.alias = name
     files = metadata.files if metadata else origin.files
-    return _with_files(flatbuffer.encode(graph, parts), files), notes
+    return _with_files(flatbuffer.encode(graph, parts), files)
