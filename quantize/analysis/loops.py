@@ -6,6 +6,7 @@ spreads to the ops that feed them. Any kind of graph will do, described as `Vert
 
 from __future__ import annotations
 
+import bisect
 import collections
 import dataclasses
 import itertools
@@ -137,11 +138,10 @@ class Finder:
     def runs(self, chain: Sequence[Vertex]) -> list[list[Vertex]]:
         """Returns the copies, step by step, of each op that a chain's recurrence needs."""
         following = self._successors(chain)
+        firsts = sorted(following.keys() - following.values(), key=self.positions.__getitem__)
         runs = [
             list(reachable([first], lambda v: [following[v]] if v in following else []))
-            for first in sorted(
-                following.keys() - following.values(), key=self.positions.__getitem__
-            )
+            for first in firsts
         ]
         earlier = self._upstream(chain[0].inputs)  # The match runs on into a similar encoder.
         least = max(len(chain) - 2, MIN_STEPS - 1)
@@ -152,10 +152,16 @@ class Finder:
         if not runs:
             return None
         longest, shortest = max(map(len, runs)), min(map(len, runs))
-        choices = [runs] if shortest >= longest - 1 else []
+        if shortest >= longest - 1 and (loop := self._checked(runs)):
+            return loop
+
+        def last(count: int) -> Loop | None:
+            return self._checked([run[-count:] for run in runs])
+
         # The first steps may differ from the rest, as when a constant state was folded into them.
-        choices += [[run[-n:] for run in runs] for n in range(shortest, 1, -1)[:3]]
-        return next(filter(None, map(self._checked, choices)), None)
+        counts = range(shortest, MIN_STEPS - 1, -1)
+        place = bisect.bisect_left(counts, True, key=lambda count: last(count) is not None)
+        return last(counts[place]) if place < len(counts) else None
 
     def _checked(self, runs: Collection[list[Vertex]]) -> Loop | None:
         """Returns the loop in which each run is one op's copies, if they are wired as one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -10,16 +11,17 @@ from ai_edge_litert import schema_py_generated as schema
 from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
 from quantize.litert.scans import Rows, Scan, resized, with_scans
 from quantize.litert.tidying import reshape
+from quantize.targets.target import Target
 
 
-def roll(graph: FileGraph) -> FileGraph:
+def roll(graph: FileGraph, target: Target) -> FileGraph:
     """Returns a graph with the same results, or the graph itself if it has no recurrence."""
-    if (scanned := with_scans(graph)) is graph:
+    if (scanned := with_scans(graph, target.min_loop_steps)) is graph:
         return graph
     operators = [
         part
         for op in scanned.operators
-        for part in (_Writer(op.attrs["scan"]).operators() if op.code == "SCAN" else [op])
+        for part in (_Writer(op.attrs["scan"], target).operators() if op.code == "SCAN" else [op])
     ]
     return dataclasses.replace(graph, operators=operators)
 
@@ -40,14 +42,13 @@ def _tabled(op: Operator) -> Operator:
 class _Writer:
     """Whatever the body uses is one of the loop's variables, whether or not it changes."""
 
-    def __init__(self, scan: Scan) -> None:
-        self.scan = scan
+    def __init__(self, scan: Scan, target: Target) -> None:
+        self.scan, self.target = scan, target
         self.before: list[Operator] = []
         self.body: list[Operator] = []
-        # Each variable as the body reads it: its initial value, its next, and its last.
+        # Each variable as the body reads it: its initial value, and its next.
         self.initial: dict[FileTensor, FileTensor] = {}
         self.following: dict[FileTensor, FileTensor] = {}
-        self.final: dict[FileTensor, FileTensor] = {}
         self.counter = self._variable(constant("zero", 0))
         self._places = {range(scan.length): self.counter}
 
@@ -72,33 +73,36 @@ class _Writer:
         wholes = {x: self._variable(x) for x in dict.fromkeys(whole for whole, _ in scan.reads)}
         tensors.update((rows.element, self._read(wholes[x], rows)) for x, rows in scan.reads)
         self.body += scan.step(tensors)
+        for y in (y for op in self.body for y in op.outputs):
+            y.name = y.name.rpartition("/")[2]  # Whole paths would be a sixth of the loop's bytes.
         for x, y in scan.carried.items():
             self._advance(tensors[x], tensors[y])
-        for result, source in scan.results.items():
-            if isinstance(source, Rows):
-                variable = self._variable(self._blank(result))
-                self._advance(variable, self._written(variable, source, tensors[source.element]))
-            elif not (
-                variable := next(
-                    (v for v, y in self.following.items() if y is tensors[source]), None
-                )
-            ):
-                variable = self._variable(self._blank(result))
-                self._advance(variable, tensors[source])
-            self.final[variable] = result
+        final = {self._result(y, source, tensors): y for y, source in scan.results.items()}
         self._advance(counter, self._emit("ADD", [counter, constant("one", 1)], counter))
 
         variables = list(self.initial)
         body = FileGraph(self.body, variables, [self.following.get(v, v) for v in variables])
         tested, goes_on = [_fresh(v, v.name) for v in variables], FileTensor("more", (), "bool")
-        test = Operator("LESS", [tested[0], constant("steps", scan.length)], [goes_on])
-        calls = {
-            "condSubgraphIndex": FileGraph([test], tested, [goes_on]),
-            "bodySubgraphIndex": body,
-        }
-        results = [self.final.get(v) or _fresh(v, v.name) for v in variables]
-        initial, attrs = list(self.initial.values()), {"steps": scan.length}
-        return [*self.before, _tabled(Operator("WHILE", initial, results, attrs, calls=calls))]
+        less = Operator("LESS", [tested[0], constant("steps", scan.length)], [goes_on])
+        condition = FileGraph([less], tested, [goes_on])
+        results = [final.get(v) or _fresh(v, v.name) for v in variables]
+        loop = Operator("WHILE", list(self.initial.values()), results, {"steps": scan.length})
+        loop.calls = {"condSubgraphIndex": condition, "bodySubgraphIndex": body}
+        return [*self.before, _tabled(loop)]
+
+    def _result(
+        self, y: FileTensor, source: Rows | FileTensor, tensors: Mapping[FileTensor, FileTensor]
+    ) -> FileTensor:
+        """Returns the variable that ends as `y`."""
+        for variable, value in self.following.items():
+            if not isinstance(source, Rows) and value is tensors[source]:
+                return variable
+        variable = self._variable(self._blank(y))
+        if isinstance(source, Rows):
+            self._advance(variable, self._written(variable, source, tensors[source.element]))
+        else:
+            self._advance(variable, tensors[source])
+        return variable
 
     def _advance(self, variable: FileTensor, value: FileTensor) -> None:
         is_taken = value in self.following.values()  # A tensor can be one output only.
@@ -140,6 +144,14 @@ class _Writer:
 
     def _written(self, whole: FileTensor, rows: Rows, value: FileTensor) -> FileTensor:
         row = self._reshaped(value, resized(whole, rows.axis, 1).shape)
-        updated = self._emit("DYNAMIC_UPDATE_SLICE", [whole, row, self._corner(whole, rows)], whole)
-        _tabled(self.body[-1])
-        return updated
+        if whole.dtype in self.target.updates_in_place:
+            inputs = [whole, row, self._corner(whole, rows)]
+            updated = self._emit("DYNAMIC_UPDATE_SLICE", inputs, whole)
+            _tabled(self.body[-1])
+            return updated
+        # Each row enters at one end, and has reached its place by the last step.
+        kept, step = resized(whole, rows.axis, self.scan.length - 1), rows.places.step
+        corner = [int(axis == rows.axis and step > 0) for axis in range(len(whole.shape))]
+        inputs = [whole, constant("corner", corner), constant("size", kept.shape)]
+        parts = [self._emit("SLICE", inputs, kept), row][::step]
+        return self._emit("CONCATENATION", parts, whole, axis=rows.axis)

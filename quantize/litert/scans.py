@@ -85,9 +85,9 @@ def slice_ranges(op: Operator) -> list[range] | None:
     return ranges
 
 
-def with_scans(graph: FileGraph) -> FileGraph:
+def with_scans(graph: FileGraph, min_steps: float = 0) -> FileGraph:
     """Returns the graph itself if it has no recurrence. Its sizes must all be fixed."""
-    loops = find_loops(_vertices(graph))
+    loops = [loop for loop in find_loops(_vertices(graph)) if loop.length >= min_steps]
     if not loops:
         return graph
     producers = {y: op for op in graph.operators for y in op.outputs}
