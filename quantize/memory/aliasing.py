@@ -20,6 +20,7 @@ from quantize.litert.operators import FileGraph, FileTensor, Operator
 from quantize.memory import kernel_sets
 from quantize.memory.kernel_sets import ALIGNMENT, KernelSet, aligned, byte_size
 
+APART = "apart"  # An attr that gives an op's result a block of its own. The file does not hold it.
 RESHAPES = kernels_where(lambda kernel: kernel.only_reshapes)
 ELEMENTWISE = frozenset(
     {
@@ -70,8 +71,10 @@ def _is_join(op: Operator) -> bool:
 class Aliasing:
     """The blocks of a graph's own tensors. Those inside its loops are not among them."""
 
-    def __init__(self, graph: FileGraph, placed: Container[FileTensor] = ()) -> None:
-        """Leaves out tensors that are placed already."""
+    def __init__(
+        self, graph: FileGraph, placed: Container[FileTensor] = (), shares: bool = True
+    ) -> None:
+        """Leaves out tensors that are `placed` already. Without a plan, none `shares` its bytes."""
         self._graph = graph
         self._last_reads = {x: i for i, op in enumerate(graph.operators) for x in op.inputs}
         self._last_reads |= dict.fromkeys(graph.outputs, len(graph.operators))
@@ -82,10 +85,16 @@ class Aliasing:
             if x not in placed:
                 self._allocate(x)
         for time, op in enumerate(graph.operators):
-            if not any(y in placed for y in op.outputs):
-                self._add(op, time)
+            results = [y for y in op.outputs if y not in placed]
+            if APART in op.attrs:
+                self._joins.pop(op.outputs[0], None)
+            elif shares and results:
+                self._alias(op, time)
+            for y in results:
+                if y not in self._blocks:
+                    self._allocate(y)
         self.blocks = list(dict.fromkeys(self._blocks.values()))
-        self._find_segments()
+        self._find_segments(shares)
 
     def _allocate(self, x: FileTensor) -> Block:
         self._blocks[x] = Block(byte_size(x), {x: 0})
@@ -110,7 +119,7 @@ class Aliasing:
                     return False
         return True
 
-    def _add(self, op: Operator, time: int) -> None:
+    def _alias(self, op: Operator, time: int) -> None:
         if op.code in RESHAPES or op.code == "SLICE":
             (low, high), (y,) = _span(op), op.outputs
             if op.inputs[0] in self._blocks and high - low == byte_size(y) and not low % ALIGNMENT:
@@ -128,20 +137,17 @@ class Aliasing:
                     self._share(y, x)
         elif _is_join(op):
             self._join(op)
-        for y in op.outputs:
-            if y not in self._blocks:
-                self._allocate(y)
 
     def _join(self, op: Operator) -> None:
         """Has the operands made in their places in the result."""
         whole = self._allocate(op.outputs[0])
         for x, start in zip(op.inputs, itertools.accumulate(map(byte_size, op.inputs), initial=0)):
-            part = self._blocks.get(x, whole) if self._joins[x] is op else whole
+            part = self._blocks.get(x, whole) if self._joins.get(x) is op else whole
             if part is not whole and part.size == byte_size(x) and not start % ALIGNMENT:
                 whole.offsets |= {tensor: start + at for tensor, at in part.offsets.items()}
                 self._blocks |= dict.fromkeys(part.offsets, whole)
 
-    def _find_segments(self) -> None:
+    def _find_segments(self, shares: bool) -> None:
         """A byte is in use from the first op that touches it to the last."""
         graph, touches = self._graph, collections.defaultdict(list)
 
@@ -154,7 +160,8 @@ class Aliasing:
             touch(x, 0)
         for time, op in enumerate(graph.operators):
             for x in (*op.inputs, *op.outputs):
-                touch(x, time, _span(op) if op.code == "SLICE" and x is op.inputs[0] else None)
+                is_sliced = shares and op.code == "SLICE" and x is op.inputs[0]
+                touch(x, time, _span(op) if is_sliced else None)
             if scratch := _scratch_bytes(op):
                 self.blocks.append(Block(scratch, {}, [Segment(0, scratch, time, time)]))
         for y in graph.outputs:

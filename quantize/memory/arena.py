@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -26,20 +26,28 @@ _REQUEST_BYTES, _SPARE_REQUESTS = 16, 12
 # For padding between records, and an arena that does not start at an aligned address.
 _SLACK = 4 * ALIGNMENT
 
-Offsets = Mapping[tuple[FileGraph, FileTensor], int]
+Place = tuple[FileGraph, FileTensor]  # Subgraphs may share a tensor, and each has its own copy.
 
 
-def encode_plan(graph: FileGraph, offsets: Offsets) -> bytes:
+def _places(graph: FileGraph) -> list[Place]:
+    return [(subgraph, x) for subgraph in graph.subgraphs for x in subgraph.tensors]
+
+
+def encode_plan(graph: FileGraph, offsets: Mapping[Place, int]) -> bytes:
     """Returns the metadata that gives tensors their places. The runtime places all others."""
-    places = [offsets.get((g, x), UNPLANNED) for g in graph.subgraphs for x in g.tensors]
+    places = [offsets.get(place, UNPLANNED) for place in _places(graph)]
     return np.array([0, len(graph.subgraphs), len(places), *places], "<i4").tobytes()
 
 
-def lowest_free(lows: np.ndarray, highs: np.ndarray) -> int:
+def lowest_free(intervals: Iterable[tuple[int, int]]) -> int:
     """Returns the least offset from zero up that is strictly inside none of the intervals."""
-    order = np.argsort(lows)
-    reached = np.maximum.accumulate(np.append(0, highs[order]))
-    return int(reached[np.argmax(np.append(lows[order] >= reached[:-1], True))])
+    offset = 0
+    for low, high in sorted(intervals):
+        if low >= offset:
+            break
+        if high > offset:
+            offset = high
+    return offset
 
 
 @dataclasses.dataclass
@@ -60,20 +68,22 @@ def _extent(buffers: Sequence[_Buffer]) -> int:
     sizes, firsts, lasts, offsets = np.array(rows, np.int64).reshape(-1, 4).T.copy()
     for i in range(planned, len(ordered)):
         live = np.flatnonzero((firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i]))
-        offsets[i] = lowest_free(offsets[live] - sizes[i], offsets[live] + sizes[live])
+        lows, highs = offsets[live] - sizes[i], offsets[live] + sizes[live]
+        offsets[i] = lowest_free(zip(lows.tolist(), highs.tolist()))
     return int((offsets + sizes).max(initial=0))
 
 
 class Arena:
     """The arena for a file, with the offline plan in its metadata if it has one."""
 
-    def __init__(self, graph: FileGraph) -> None:
+    def __init__(self, graph: FileGraph, tensors: Sequence[Place] = ()) -> None:
+        """Takes the tensors in the file's order, for a file that another tool may have written."""
         self._graph = graph
-        self._lifetimes: dict[tuple[FileGraph, FileTensor], list[int]] = {}
+        self._lifetimes: dict[Place, list[int]] = {}
         self._spans: dict[Operator, list[int]] = {}
         self._time = 0
         self._follow(graph)
-        tensors = [(g, x) for g in graph.subgraphs for x in g.tensors]
+        tensors = tensors or _places(graph)
         plan = np.frombuffer(graph.metadata.get(OFFLINE_PLAN, b""), "<i4")[3:].tolist()
         self._tensor_count, self._state_bytes = len(tensors), 0
         self._buffers = []

@@ -81,9 +81,11 @@ class _Stage:
         return _Choice(self, _Trial(parts, limit, held, last.work))
 
 
-class Candidate(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Candidate:
     """A way to tile a graph."""
 
+    graph: FileGraph
     peak: int  # Of the bytes in use at once.
     extra_held: int
     extra_work: int
@@ -95,15 +97,15 @@ class Candidate(NamedTuple):
         """The arena's size, less the untiled graph's records, if no gaps are left."""
         return self.peak + self.extra_held
 
-    def apply(self, graph: FileGraph) -> FileGraph:
-        operators = list(graph.operators)
+    def apply(self) -> FileGraph:
+        operators = list(self.graph.operators)
         for stage, trial in reversed(self.choices):
             operators[stage.start : stage.stop] = trial.operators
-        return dataclasses.replace(graph, operators=operators)
+        return dataclasses.replace(self.graph, operators=operators)
 
-    def describe(self, graph: FileGraph) -> Iterator[str]:
+    def describe(self) -> Iterator[str]:
         for stage, trial in self.choices:
-            last = graph.operators[stage.stop - 1].outputs[0]
+            last = self.graph.operators[stage.stop - 1].outputs[0]
             kind = "channel groups" if stage.axis == len(last.shape) - 1 else "strips"
             columns = f" of {stage.columns} columns" * (stage.columns > 1)
             count = stage.stop - stage.start
@@ -112,6 +114,7 @@ class Candidate(NamedTuple):
 
 class _Search:
     def __init__(self, graph: FileGraph) -> None:
+        self._graph = graph
         self._ops = ops = graph.operators
         self.live = Aliasing(graph).live_bytes()
         self.work = work.total_work(ops)
@@ -215,7 +218,7 @@ class _Search:
         for stage, trial in choices:
             live[stage.start : stage.stop] = trial.peak
         held, extra, macs = np.sum([(t.held, t.work, t.macs) for _, t in choices], 0).tolist()
-        return Candidate(int(live.max()), held, extra, macs, choices)
+        return Candidate(self._graph, int(live.max()), held, extra, macs, choices)
 
 
 def candidates(graph: FileGraph) -> list[Candidate]:

@@ -18,7 +18,7 @@ import numpy as np
 from quantize.kernels.convolution import same_padding
 from quantize.litert.operators import FileTensor, Operator, constant
 from quantize.memory import windows
-from quantize.memory.aliasing import RESHAPES
+from quantize.memory.aliasing import APART, RESHAPES
 from quantize.memory.windows import Rows, Window
 
 CHANNEL_GROUP = 8  # The vendors' fast kernels want whole vectors of channels.
@@ -55,7 +55,7 @@ def _unpadded(op: Operator, axis: int) -> list[Operator]:
     is_cheap = op.code == "DEPTHWISE_CONV_2D" and paddings[axis].sum() <= 2
     if not paddings[axis].any() or (is_copied and is_cheap):
         return [op]
-    padded = x.like(f"{x.name}/padded", shape=tuple((x.shape + paddings.sum(1)).tolist()))
+    padded = x.like(f"{x.name}_padded", shape=tuple((x.shape + paddings.sum(1)).tolist()))
     attrs = {**op.attrs, "padding": "VALID"}
     return [
         Operator("PAD", [x, constant("paddings", paddings)], [padded]),
@@ -67,7 +67,8 @@ def _resized(x: FileTensor, axis: int, rows: Rows) -> FileTensor:
     """Returns a tensor for some rows of another. That of a constant holds them."""
     start, stop = rows
     shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
-    part = x.like(f"{x.name.rpartition('/')[2]}[{start}:{stop}]", shape=shape)
+    short_name = "/".join(x.name.split("/")[-2:])  # Names take flash, and parts are many.
+    part = x.like(f"{short_name}[{start}:{stop}]", shape=shape)
     if x.data is not None:
         part.data = x.data.take(range(start, stop), axis)
         if x.is_quantized and len(x.scale) > 1 and x.axis == axis:
@@ -79,6 +80,7 @@ class _Piece(NamedTuple):
     tensor: FileTensor
     start: int  # The row of the whole that is the tensor's first.
     rows: Rows  # Those that are right.
+    strip: int  # The number of the one that made it.
 
 
 class _Writer:
@@ -86,6 +88,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self.operators: list[Operator] = []
+        self.strip = 0
         self.pieces = collections.defaultdict[FileTensor, list[_Piece]](list)
         self._parts: dict[tuple[FileTensor, int, Rows], FileTensor] = {}
         self._constants: dict[Any, FileTensor] = {}
@@ -124,15 +127,28 @@ class _Writer:
             return self._slice(x, axis, rows)
         parts, (row, stop) = [], rows
         while row < stop:
-            holders = (piece for piece in self.pieces[x] if piece.rows[0] <= row)
-            tensor, start, (_, end) = max(holders, key=lambda piece: min(piece.rows[1], stop))
-            parts.append(self._slice(tensor, axis, (row - start, min(end, stop) - start)))
-            row = end
+            holders = (piece for piece in reversed(self.pieces[x]) if piece.rows[0] <= row)
+            piece = max(holders, key=lambda piece: min(piece.rows[1], stop))
+            own, count = (
+                (row - piece.start, min(piece.rows[1], stop) - piece.start),
+                len(self.operators),
+            )
+            parts.append(self._slice(piece.tensor, axis, own))
+            if piece.strip < self.strip and len(self.operators) > count:
+                self._set_aside(self.operators.pop())
+            row = piece.rows[1]
         if len(parts) == 1:
             return parts[0]
         self.join(parts, axis, y := _resized(x, axis, rows))
-        self.pieces[x].append(_Piece(y, rows[0], rows))
+        self.pieces[x].append(_Piece(y, rows[0], rows, self.strip))
         return y
+
+    def _set_aside(self, slicing: Operator) -> None:
+        """Copies out early the rows that wait for a later strip, or they would split a gap."""
+        place = len(self.operators)
+        while slicing.inputs[0] not in (*(op := self.operators[place - 1]).inputs, *op.outputs):
+            place -= 1
+        self.operators.insert(place, dataclasses.replace(slicing, attrs={APART: True}))
 
     def make(self, op: Operator, axis: int, window: Window, rows: Rows) -> None:
         read = window.read(rows)
@@ -156,7 +172,7 @@ class _Writer:
             y = inputs[0]
         else:
             self.operators.append(dataclasses.replace(op, code=code, inputs=inputs, outputs=[y]))
-        self.pieces[op.outputs[0]].append(_Piece(y, made[0], rows))
+        self.pieces[op.outputs[0]].append(_Piece(y, made[0], rows, self.strip))
 
 
 class _Stage:
@@ -207,6 +223,7 @@ class _Stage:
         done = dict.fromkeys(self._axes, 0)
         joined: dict[FileTensor, list[FileTensor]] = {y: [] for y in self._results}
         for edge in self._edges(parts, lead)[1:]:
+            writer.strip += 1
             stops = self._stops(edge)
             wanted = {y: (done[y], stop) for y, stop in stops.items() if stop > done[y]}
             self._repeat_copies(writer, wanted)

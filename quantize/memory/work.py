@@ -8,11 +8,23 @@ from collections.abc import Iterable
 from quantize.litert.operators import ABSENT, Operator
 
 
+def _trip_count(loop: Operator) -> int:
+    """Returns how often a loop runs if it counts from one constant up to another, or else 1."""
+    for callee in loop.calls.values():
+        starts = dict(zip(callee.inputs, loop.inputs))
+        for op in callee.operators:
+            if op.code == "LESS" and op.outputs == callee.outputs and op.reads("int32"):
+                start, end = (starts.get(x, x).data for x in op.inputs)
+                if start is not None and end is not None:
+                    return int(end.ravel().view("int32")[0] - start.ravel().view("int32")[0])
+    return 1
+
+
 def macs(op: Operator) -> int:
     """Returns the multiply-accumulates of one run, those over a convolution's padding included."""
-    if op.calls:  # A loop whose length depends on the data counts as one turn.
+    if op.calls:
         counts = [total_macs(callee.operators) for callee in op.calls.values()]
-        return sum(counts) * op.attrs.get("steps", 1) if op.code == "WHILE" else max(counts)
+        return sum(counts) * _trip_count(op) if op.code == "WHILE" else max(counts)
     results = math.prod(op.outputs[0].shape) if op.outputs else 0
     match op.code:
         case "CONV_2D" | "FULLY_CONNECTED":
