@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -18,7 +19,7 @@ from quantize.session.inference import Inference
 from quantize.session.naming import RangeNames
 from quantize.session.network import Network
 from quantize.session.ranges import Ranges
-from quantize.session.records import Quantizer, Record, Site, by_name
+from quantize.session.records import Quantizer, Record, Site
 from quantize.simulation import in_place, observing, quantizers
 from quantize.simulation.in_place import Rewriter
 from quantize.simulation.simulator import Simulator
@@ -55,15 +56,7 @@ class Editor:
         self._places = {x: x for x in plan.inputs if x.is_real} | in_place.places(plan)
         self._places = {t: at for t, at in self._places.items() if form.is_live(at.name)}
         self._sites = self._planned_sites(names)
-        # A range that this plan has no use for keeps its variables, for the checkpoint's sake.
-        planned = by_name(self._sites.values())
-        self._all_sites = list(self._sites.values()) + [
-            Site(name.own, "", None, options.activation_bits, False, name.contrib, True)
-            for name in names.all
-            if name.own not in planned
-        ]
-        order = {name.own: place for place, name in enumerate(names.all)}
-        self._all_sites.sort(key=lambda site: order[site.name])
+        self._all_sites = self._with_unplanned(names)
         self._spans = _spanned_sites(plan, self._sites)
         self._quantizers: list[Quantizer] = []
         self._graph = graph = consumers.graph
@@ -95,6 +88,19 @@ class Editor:
                 )
         return sites
 
+    def _with_unplanned(self, names: RangeNames) -> list[Site]:
+        """A range that this plan has no use for keeps its variables, for the checkpoint's sake."""
+        planned = collections.defaultdict(list)
+        for site in self._sites.values():
+            planned[site.name].append(site)
+        bits = self._options.activation_bits
+        return [
+            site
+            for name in names.all
+            for site in planned[name.own]
+            or [Site(name.own, "", None, bits, False, name.contrib, True)]
+        ]
+
     def _live(self, tensor: Tensor) -> tf.Tensor:
         return self._form.tensor(self._places[tensor].name)
 
@@ -122,7 +128,7 @@ class Editor:
 
     def _simulator(self) -> Simulator:
         ranges = [dataclasses.replace(r, limits=(-math.inf, math.inf)) for r in self._plan.ranges]
-        # A range that is settled at export only sets the step of a bias here, so it is small.
+        # A range that is settled at export only sets the scale of a bias here, so it is small.
         bounds = [self._bounds(number, {}) or (-1e-3, 1e-3) for number in range(len(ranges))]
         grids = quantizers.Grids(ranges, tf.reshape(tf.convert_to_tensor(bounds), [-1, 2]))
         return Simulator(self._plan, grids, self._form.read)

@@ -76,6 +76,9 @@ class Inference:
                 self._freeze_fused(node)
             elif node.op == "Mean":
                 self._freeze_statistic(node.output())
+            elif node.op == "IdentityN" and node.used_outputs == [node.output()]:
+                # A custom gradient, as `tf.nn.silu` has, passes its arguments along unread.
+                node.become("Identity", node.inputs[:1], T=node.output().dtype)
         draws = (node for node in view if node.op in (_UNIFORM.ops or ()))
         for node in [n for draw in draws for n in _within(draw, steps=6)]:
             if match := _DROPOUT.match(node):

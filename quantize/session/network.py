@@ -179,10 +179,11 @@ class Network:
             value, rank = layer.inputs[slot], len(layer.output().shape or ())
             weights = layer.inputs[1].shape
             if value.shape is None and rank and weights and slot == 0:
-                channels = None if layer.op in PRODUCTS else weights[-2]
-                shape = [None] * (rank - 1)
-                shape.insert(affine.channel_axis(layer, rank) % rank, channels)  # type: ignore[arg-type]
-                others = map(value.node.output, range(len(value.node.operation.outputs)))  # type: ignore[attr-defined]
+                shape: list[int | None] = [None] * rank
+                if layer.op not in PRODUCTS:
+                    shape[affine.channel_axis(layer, rank)] = weights[-2]
+                count = max(y.index for y in value.node.used_outputs) + 1
                 value.node.specs = [
-                    (y.dtype, tuple(shape) if y is value else y.shape) for y in others
+                    (y.dtype, tuple(shape) if y is value else y.shape)
+                    for y in map(value.node.output, range(count))
                 ]

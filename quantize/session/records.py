@@ -18,7 +18,7 @@ class Site:
     """A tensor whose range is kept in the variables `name/min` and `name/max`."""
 
     name: str
-    tensor: str
+    tensor: str  # Empty if the plan does not round it.
     activation: str | None
     bits: int
     is_symmetric: bool

@@ -68,7 +68,7 @@ def experimental_create_training_graph(
       activation_bits: From 2 to 16. A file stores up to 8 in 8 bits, and more in 16.
       symmetric: Whether activation ranges have zero in their middle.
       quant_delay: The number of steps to train in float first.
-      freeze_bn_delay: The op from which batch norm uses its moving statistics. None is never.
+      freeze_bn_delay: The step from which batch norm uses its moving statistics. None is never.
       scope: A name scope. The ops outside it are left as they are.
     """
     options = Options(True, weight_bits, activation_bits, symmetric, quant_delay, freeze_bn_delay)

@@ -71,13 +71,11 @@ def saved_values(
     saved = checkpoints.read_tensors(prefix, [*keys.values(), *aliases.values(), *steps.values()])
     values = {name: saved[key] for name, key in [*aliases.items(), *keys.items()] if key in saved}
     for record in records:
-        named = by_name(record.sites)
-        if record.counts in keys and np.shape(values.get(record.counts, 0)) != (len(named),):
-            usual = np.max(values.get(record.counts, _SETTLED))
-            counts = [
-                saved.get(steps[n], usual) * (s.variables[1] in values) for n, s in named.items()
-            ]
-            values[record.counts] = np.array(counts, np.int64)
+        named, counts = by_name(record.sites), record.counts or ""
+        if counts in keys and np.shape(values.get(counts, 0)) != (len(named),):
+            usual = np.max(values.get(counts, _SETTLED))
+            seen = [saved.get(steps[n], usual) if f"{n}/max" in values else 0 for n in named]
+            values[counts] = np.array(seen, np.int64)
     return values
 
 

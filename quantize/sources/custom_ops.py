@@ -113,7 +113,7 @@ def _read_options(node: str, attrs: Mapping[str, Any]) -> _Detection:
 
 def define(graph_def: GraphDef) -> None:
     """Edits a graph in place. It takes toco's bare node, and TF2's function that stands for one."""
-    definitions = {}
+    definitions: dict[str, Any] = {}
 
     def call(node: Any, attrs: Mapping[str, Any]) -> Any:
         if sum(not name.startswith("^") for name in node.input) != 3:
