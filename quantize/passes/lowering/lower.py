@@ -117,7 +117,7 @@ def refuse_floats(floats: Sequence[FloatNode], settings: Settings) -> None:
             f"These ops cannot be made integer for the target {settings.target!r}:\n"
             + "\n".join(lines)
             + "\nChange them, cut them off with `inputs` and `outputs`, or let them stay float "
-            "with `allow_float`."
+            "with `allow_float`." + control.unrolling_hint(node.op for node in unasked)
         )
 
 
