@@ -79,6 +79,10 @@ class Target:
     # For each kernel, the operand that must have a zero point of 0.
     symmetric_operands: Mapping[str, int] = field(default_factory=dict)
 
+    # Recurrences of fewer steps are written out, and longer ones become a WHILE.
+    min_loop_steps: float = math.inf
+    updates_in_place: frozenset[str] = frozenset()  # The types that DYNAMIC_UPDATE_SLICE takes.
+
     # Limits that lowering composes its way around.
     max_concatenated: float = math.inf  # Inputs of one CONCATENATION.
     max_padded_stride: float = math.inf  # Longer strides need VALID padding, and no depthwise op.

@@ -164,6 +164,8 @@ TARGET = Target(
     },
     has_open_sizes=True,
     has_xnnpack=True,
+    min_loop_steps=16,  # A loop is up to a quarter slower, and a short one saves few bytes.
+    updates_in_place=names("float32 int8 int32"),
     packed_weights={"CONV_2D": ONLY_8, "DEPTHWISE_CONV_2D": ONLY_8, "FULLY_CONNECTED": BOTH},
     # Releases without that defect leave such a product to the built-in kernel, which is slower.
     symmetric_operands={"BATCH_MATMUL": 1},

@@ -110,6 +110,8 @@ _DEFECTS = (
 
 TARGET = Target(
     name="tflite-micro",
+    min_loop_steps=3,
+    updates_in_place=names("float32 int8 int16 int32"),
     kernels=_KERNELS,
     only_8_bits=_ONLY_8_BITS,
     lacking_for={"bool": _NO_MASKS, "int32": _NO_INT32, "int64": _NO_INT64},
