@@ -34,7 +34,9 @@ def first_difference_on_micro(file, *sample):
         experimental_preserve_all_tensors=True,
     )
     keep_all = runtime.InterpreterConfig.kPreserveAllTensors
-    micro = runtime.Interpreter.from_bytes(file.content, [], 2**26, keep_all)
+    # That mode refuses a memory plan, so the plan's name is spoiled.
+    unplanned = file.content.replace(b"OfflineMemoryAllocation", b"OfflineMemoryAllocatio_")
+    micro = runtime.Interpreter.from_bytes(unplanned, [], 2**26, keep_all)
     for i, (detail, x) in enumerate(zip(reference.get_input_details(), sample)):
         codes = encode(detail, x).reshape(detail["shape"])
         reference.set_tensor(detail["index"], codes)
