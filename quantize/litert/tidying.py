@@ -39,7 +39,11 @@ def _merged(op: Operator, before: Operator | None) -> Operator:
     if _keeps_order(op):
         source = before.inputs[0] if before and before.code == "RESHAPE" else op.inputs[0]
         return reshape(source, op.outputs[0])
-    if op.code == "FULLY_CONNECTED" and not op.is_wide and not np.any(op.inputs[2].data):
+    if (
+        op.code == "FULLY_CONNECTED"
+        and not op.is_wide
+        and not any(np.any(bias.data) for bias in op.inputs[2:])
+    ):
         # At 16 bits tflite-micro takes its accumulator's width from the bias, so that one stays.
         return dataclasses.replace(op, inputs=op.inputs[:2])
     is_convolution = op.code in ("CONV_2D", "DEPTHWISE_CONV_2D") and op.attrs["padding"] == "VALID"
