@@ -21,7 +21,8 @@ from quantize.ir.graph import LoweredGraph
 from quantize.ir.program import Program
 from quantize.litert.converter import refuse_unconvertible
 from quantize.passes.compilation import Compilation
-from quantize.passes.lowering.lower import lower, refuse_floats
+from quantize.passes.initial_states import lower_with_initial_states
+from quantize.passes.lowering.lower import refuse_floats
 from quantize.settings import Rules, Settings, check_choice, read_rules
 from quantize.simulation.executor import input_tensors, output_tensors
 from quantize.simulation.model import QuantizedModel
@@ -109,7 +110,7 @@ def lower_program(
     graph = Graph(program.graph_def)
     shapes.infer(graph)
     ends = input_tensors(program), output_tensors(program)
-    lowered = lower(graph, *ends, settings, len(program.states))
+    lowered = lower_with_initial_states(graph, *ends, settings, len(program.states))
     is_open = any(None in port.shape[1:] for port in program.inputs)
     if sample_shapes and is_open and not all(node.is_requested for node in lowered.floats):
         bound = lower_program(sources.specialize(program, sample_shapes), settings)
