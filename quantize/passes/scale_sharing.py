@@ -138,7 +138,7 @@ def share_ranges(
     lowered: LoweredGraph,
     widths: Mapping[Tensor, int],
     spans: Mapping[str, float],
-    alike: Sequence[Sequence[Tensor]],
+    alike: Sequence[Sequence[Tensor]] = (),
 ) -> tuple[LoweredGraph, tuple[Range, ...], dict[str, int]]:
     """Returns the final ops, the ranges, and the number of each real tensor's range.
 
