@@ -11,13 +11,12 @@ import tensorflow as tf
 from tensorflow.python.framework import convert_to_constants
 from tensorflow.python.ops import resource_variable_ops
 
-from graph_transforms.graph import Graph, GraphDef, Node, reachable
+from graph_transforms.graph import Graph, GraphDef, Node
 from quantize.errors import ModelError
 from quantize.ir.program import Variable
+from quantize.sources import custom_gradients
 from quantize.sources.source import End, Source, index_structure, leaves, packed
 from quantize.sources.vocabularies import inline_lookups
-
-_STEP_OPS = frozenset({"Round", "Rint", "Floor", "Ceil", "Sign", "Greater", "GreaterEqual"})
 
 # Takes the nest of inputs and `training`; returns the nest of outputs and the losses.
 Call = Callable[[Any, bool], tuple[Any, Sequence[Any]]]
@@ -41,19 +40,25 @@ class Tracer:
     # Lists the variables about which the model knows more than they do.
     describe: Callable[[], Sequence[Description]] = tuple
     variables: dict[int, Variable] = dataclasses.field(default_factory=dict)
+    _has_custom_gradients: bool = False
 
     def source(self, has_training_mode: bool) -> Source:
-        training = (lambda: self._trace(True)) if has_training_mode else None
-        return dataclasses.replace(self._trace(False), training=training)
+        source = self._trace(False, False)
+        if has_training_mode or self._has_custom_gradients:
+            return dataclasses.replace(
+                source, training=lambda: self._trace(True, has_training_mode)
+            )
+        return source
 
-    def _trace(self, training: bool) -> Source:
+    def _trace(self, training: bool, has_training_mode: bool) -> Source:
         def run(*flat: tf.Tensor) -> Any:
-            outputs, losses = self.call(packed(self.specs, flat), training)
+            outputs, losses = self.call(packed(self.specs, flat), training and has_training_mode)
             masks = (getattr(y, "_keras_mask", None) for y in leaves(outputs))
             return (
                 outputs,
                 [_scalar(tf.cast(loss, tf.float32)) for loss in losses],
                 {i: mask for i, mask in enumerate(masks) if training and tf.is_tensor(mask)},
+                custom_gradients.stand_ins(flat, training),
             )
 
         specs = [
@@ -61,11 +66,14 @@ class Tracer:
             for spec, name in zip(leaves(self.specs), self.input_names)
         ]
         traced = _concrete_function(run, specs)
-        outputs, losses, masks = traced.structured_outputs
+        outputs, losses, masks, stand_ins = traced.structured_outputs
+        self._has_custom_gradients = bool(custom_gradients.find(traced.graph))
         flat = leaves(outputs)
         if not flat or not all(isinstance(output, tf.Tensor) for output in flat):
             raise ModelError(f"The model must return dense tensors, but it returns {outputs!r}.")
         graph = Graph(traced.graph.as_graph_def(), [t.name for t in traced.outputs])
+        for name, value in zip(sorted(stand_ins, reverse=True), reversed(graph.outputs)):
+            graph.value(name).replace_uses(value)
         inputs = [graph.node(tensor.op.name) for tensor in traced.inputs[: len(specs)]]
         variables = self._name_variables(graph, traced)
         names, extras = self.output_names, graph.outputs[len(flat) :]
@@ -81,7 +89,6 @@ class Tracer:
             index_structure(outputs),
             [value.name for value in extras[: len(losses)]],
             {i: value.name for i, value in zip(sorted(masks), extras[len(losses) :])},
-            refusal=_lost_gradient(graph),
             is_traced=True,
         )
 
@@ -156,25 +163,6 @@ def _traced_constraint(constraint: Callable[[tf.Tensor], tf.Tensor], value: tf.T
     graph_def = traced.graph.as_graph_def()
     graph_def.ClearField("debug_info")
     return graph_def
-
-
-def _lost_gradient(graph: Graph) -> str | None:
-    """Finds a tf.custom_gradient that the true gradient cannot stand in for."""
-    for node in graph:
-        if node.op == "IdentityN" and node.attr("_gradient_op_type", None):
-            result, *others = (value.node for value in node.inputs)
-            ops = {inner.op for inner in _between(others, result)}
-            if ops <= {"Identity"} or ops & _STEP_OPS:
-                return (
-                    f"{node.name!r} has a tf.custom_gradient, which a graph cannot keep. Write it "
-                    "with tf.stop_gradient, as in x + tf.stop_gradient(tf.round(x) - x)"
-                )
-    return None
-
-
-def _between(arguments: Sequence[Node], result: Node) -> list[Node]:
-    found = reachable([result], lambda node: () if node in arguments else node.producers)
-    return [node for node in found if node not in arguments]
 
 
 def _scalar(loss: tf.Tensor) -> tf.Tensor:
