@@ -29,12 +29,14 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     commands.require(values, "model", "tflite", "data")
     keywords, limits = options.model_keywords(values), options.threshold_keywords(values)
-    paths.check_paths(values.model, read=[values.tflite, values.data], write=[values.report])
+    paths.check_paths(
+        values.model, read=[values.tflite, *options.data_paths(values.data)], write=[values.report]
+    )
     images = options.image_keywords(values, values.data)
     with running.working_on(values.model):
         from quantize.inspection import compare
 
-        data = options.read_data(values.data, values.max_samples, images)
+        data = options.read_data(values.data, values.max_samples, images, is_even=True)
         comparison = compare(values.model, values.tflite, data, layers=values.layers, **keywords)
     print(comparison.to_json() if values.json else comparison)
     if values.report:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from typing import Any
 
 from absl import flags
@@ -11,7 +12,7 @@ from absl import flags
 from graph_transforms import commands, paths
 from quantize import settings, storage
 from quantize.cli import options, running
-from quantize.errors import DataError, ModelError, QuantizeError
+from quantize.errors import DataError, ExportError, ModelError, QuantizeError
 
 USAGE = """
 usage: quantize convert --model=model.keras --data=samples.npz --output=model.tflite
@@ -19,10 +20,14 @@ usage: quantize convert --model=model.keras --data=samples.npz --output=model.tf
 Calibrates a model on samples, writes it as a full-integer file, and says how close that is to the
 float model. Given a size or an accuracy to reach, it chooses each layer's width.
 """
+_AS_FLAGS = (
+    "On the command line each argument is a flag of the same name, such as --allow_inaccurate. "
+    "Rules go in a JSON file for --recipe."
+)
 _TYPES = ("float32", "int8", "uint8", "int16")
 _PREPARING = (
     *("inputs", "outputs", "input_shapes", "feed", "signature", "effort", "allow_float"),
-    *("weight_bits", "activation_bits", "block_size", "per_channel", "target", "recipe"),
+    *("weight_bits", "activation_bits", "block_size", "per_channel", "target", "recipe", "resume"),
 )
 
 
@@ -39,6 +44,9 @@ def define(values: flags.FlagValues) -> None:
         "effort", "best", ["best", "fast"], "Tune the weights too, or set ranges only.", values
     )
     flags.DEFINE_bool("allow_float", False, "Let ops with no integer kernel stay float.", values)
+    flags.DEFINE_string(
+        "resume", None, "Saved weights or a checkpoint of the quantized model.", values
+    )
     flags.DEFINE_integer(
         "finetune_steps", 0, "Steps of training towards the float model's outputs.", 0, None, values
     )
@@ -78,14 +86,15 @@ def run(values: flags.FlagValues) -> None:
     loading, exporting = options.model_keywords(values), _export_keywords(values)
     paths.check_paths(
         values.model,
-        read=[values.data, values.validation_data, values.recipe],
+        read=[*options.data_paths(values.data, values.validation_data), values.recipe],
         write=[values.output, values.c_array, values.report, values.save_recipe],
     )
     images = options.image_keywords(values, values.data, values.validation_data)
     keywords = loading | options.width_keywords(values)
-    keywords |= options.given(values, "effort", "allow_float", "max_samples")
+    keywords |= options.given(values, "effort", "allow_float", "max_samples", "resume")
     with running.working_on(values.model):
         from quantize import inspection
+        from quantize.data.examples import hold_out
         from quantize.litert.exporting import export
         from quantize.training.distillation import distill
 
@@ -93,22 +102,33 @@ def run(values: flags.FlagValues) -> None:
         if values.data:
             data = held_out = options.read_data(values.data, values.max_samples, images)
         if values.validation_data:
-            held_out = options.read_data(values.validation_data, inspection.MAX_SAMPLES, images)
+            held_out = options.read_data(
+                values.validation_data, inspection.MAX_SAMPLES, images, is_even=True
+            )
         qmodel = _saved(values) or _prepared(values, data, held_out, keywords)
         if held_out is not None:  # Before any writing.
-            held_out.fit_to(qmodel.program.inputs, qmodel.program.batch_size)
+            samples = held_out.fit_to(qmodel.program.inputs, qmodel.program.batch_size)
+            if qmodel.examples is None:  # A saved model has none, and `export` measures on them.
+                qmodel.examples = hold_out(samples, "best", bool(qmodel.program.states))
         if values.finetune_steps:
             # Training gains from more samples than calibration needs, so `distill` reads the file.
             is_file = os.path.isfile(os.path.expanduser(values.data))
-            samples = values.data if is_file and not values["max_samples"].present else data
-            print(distill(qmodel, samples, steps=values.finetune_steps))
+            source = values.data if is_file and not values["max_samples"].present else data
+            print(distill(qmodel, source, steps=values.finetune_steps))
+        comparison = None if held_out is None else _compared(values, qmodel, held_out, exporting)
         writing = options.given(values, "c_array", "allow_inaccurate")
-        report = export(qmodel, values.output, **writing, **exporting)
+        try:
+            report = export(qmodel, values.output, **writing, **exporting)
+        except ExportError as error:
+            names_keywords = re.search("`prepare` (this|one)|allow_inaccurate", str(error))
+            raise ExportError(f"{error}\n{_AS_FLAGS}" if names_keywords else str(error)) from None
         print(report)
         if values.save_recipe:
             settings.save_recipe(qmodel.plan.settings.rules, values.save_recipe)
-        if held_out is not None:
-            _summarize(values, qmodel, held_out, report.bytes)
+        if comparison:
+            _summarize(
+                values, dataclasses.replace(comparison, path=values.output, bytes=report.bytes)
+            )
 
 
 def _saved(values: flags.FlagValues) -> Any:
@@ -138,25 +158,31 @@ def _prepared(values: flags.FlagValues, data: Any, held_out: Any, keywords: dict
         raise
 
 
-def _summarize(values: flags.FlagValues, qmodel: Any, data: Any, size: int) -> None:
-    from quantize.inspection import compare, tflite
+def _compared(values: flags.FlagValues, qmodel: Any, data: Any, exporting: dict[str, Any]) -> Any:
+    """Returns the figures for the summary. It comes before any writing, since it may fail."""
+    from quantize.inspection import compare
     from quantize.litert.building import build
 
-    # A C array or a pipe cannot be read back, and other shapes do not take the samples.
-    is_usable = os.path.isfile(values.output) and tflite.is_tflite(values.output)
-    file = values.output if is_usable and not values.export_shapes else build(qmodel)[0]
     limits = options.threshold_keywords(values)
+    types = {name: exporting[name] for name in ("input_type", "output_type")}
     try:
-        comparison = compare(qmodel, file, data, layers=bool(values.report))
-    except ModelError as error:  # Such as for an output whose size varies.
+        comparison = compare(
+            qmodel, build(qmodel, **types).content, data, layers=bool(values.report)
+        )
+    except (ExportError, ModelError) as error:
         if values.report or limits:
             raise
-        print(f"Not compared with the float model: {error}")
-        return
-    comparison = dataclasses.replace(comparison, path=values.output, bytes=size)
+        if isinstance(error, ModelError):  # `export` meets the other too, and adds a remedy.
+            print(f"Not compared with the float model: {error}")
+        return None
+    comparison.misses(**limits)  # It refuses a limit that the data cannot show.
+    return comparison
+
+
+def _summarize(values: flags.FlagValues, comparison: Any) -> None:
     kind = "validation" if values.validation_data else "calibration"
     print(f"On {comparison.samples:,} {kind} samples:", *comparison.figures(), sep="\n  ")
     if values.report:
         comparison.save_html(values.report)
-    if missed := comparison.misses(**limits):
+    if missed := comparison.misses(**options.threshold_keywords(values)):
         raise QuantizeError(f"{values.output} was written, but misses a limit. {' '.join(missed)}")

@@ -33,7 +33,7 @@ def define_model(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "feed", None, "A placeholder's fixed value, as keep_prob=1 or is_training=false", values
     )
-    flags.DEFINE_string("signature", None, "The SavedModel's signature.", values)
+    flags.DEFINE_list("signature", None, "The SavedModel's signature, or several.", values)
 
 
 def model_keywords(values: flags.FlagValues) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def model_keywords(values: flags.FlagValues) -> dict[str, Any]:
         "outputs": values.outputs,
         "input_shapes": shapes(values, "input_shapes"),
         "feeds": dict(map(_feed, values.feed or ())),
-        "signature": values.signature,
+        "signature": values.signature[0] if len(values.signature or ()) == 1 else values.signature,
     }
 
 
@@ -77,7 +77,8 @@ def define_data(values: flags.FlagValues, max_samples: int) -> None:
         "data",
         None,
         "An .npy file; an .npz file with `x` (or each input's name) and perhaps the labels `y`; "
-        "or a folder of images, perhaps with a subfolder for each class.",
+        "a .csv file; or a folder of images, perhaps with a subfolder for each class. For several "
+        "signatures, NAME=PATH,NAME=PATH.",
         values,
     )
     flags.DEFINE_integer(
@@ -96,7 +97,7 @@ def define_data(values: flags.FlagValues, max_samples: int) -> None:
 
 def image_keywords(values: flags.FlagValues, *paths: str | None) -> dict[str, Any]:
     """Returns how to read the folders among `paths`. No scaling is safe to assume."""
-    folders = [path for path in paths if path and os.path.isdir(os.path.expanduser(path))]
+    folders = [path for path in data_paths(*paths) if os.path.isdir(os.path.expanduser(path))]
     if not folders:
         if values.image_size or values.image_range:
             raise UsageError("--image_size and --image_range apply to a folder of images only.")
@@ -113,14 +114,29 @@ def image_keywords(values: flags.FlagValues, *paths: str | None) -> dict[str, An
     return {"size": (height, width), "channels": channels, "scale_to": (black, white)}
 
 
-def read_data(path: str, max_samples: int, images: dict[str, Any]) -> Any:
+def _by_signature(path: str) -> dict[str, str]:
+    """Reads NAME=PATH,NAME=PATH. Returns nothing for the path of one file or folder."""
+    parts = [part.partition("=") for part in path.split(",")]
+    is_named = all(name and file for name, _, file in parts) and not user_path(path).exists()
+    return {name: file for name, _, file in parts} if is_named else {}
+
+
+def data_paths(*given: str | None) -> list[str]:
+    return [file for path in given if path for file in _by_signature(path).values() or [path]]
+
+
+def read_data(path: str, max_samples: int, images: dict[str, Any], is_even: bool = False) -> Any:
+    """`is_even` draws samples to measure on, with no preference for extreme ones."""
     from quantize import data
 
-    source: Any = user_path(path)
-    if source.is_dir():
+    def opened(file: str) -> Any:
+        if not (source := user_path(file)).is_dir():
+            return source
         x, labels = data.read_images(source, max_samples=max_samples, **images)
-        source = x if labels is None else (x, labels)
-    return data.collect(source, max_samples)
+        return x if labels is None else (x, labels)
+
+    named = {name: opened(file) for name, file in _by_signature(path).items()}
+    return data.collect(named or opened(path), max_samples, keeps_extremes=not is_even)
 
 
 def define_thresholds(values: flags.FlagValues, purpose: str) -> None:

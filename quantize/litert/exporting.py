@@ -10,9 +10,10 @@ from typing import Any
 
 from graph_transforms.files import PathLike, user_path, write_atomically
 from quantize.eager import eager_mode
-from quantize.errors import ExportError
+from quantize.errors import ExportError, ModelError
 from quantize.inspection import diagnosis
 from quantize.inspection.file_accuracy import is_users_choice, measure_file
+from quantize.inspection.timing import Timer
 from quantize.litert import c_array as c_source
 from quantize.litert.building import build
 from quantize.litert.checking import KernelFault
@@ -49,14 +50,21 @@ def export(
         "input_shapes": input_shapes,
     }
     try:
-        content, report, _ = build(qmodel, **options)
+        content, report, graph = build(qmodel, **options)
     except KernelFault as fault:
         remedy = diagnosis.way_around(qmodel, fault.layer, options) if fault.layer else ""
         raise ExportError(f"{fault}{remedy}") from None
-    accuracy = measure_file(qmodel, content)
+    try:
+        accuracy = measure_file(qmodel, content)
+    except ModelError as error:
+        raise ExportError(
+            f"The file fails on the samples, so it was not written. {error}"
+        ) from None
     if accuracy and accuracy.is_far() and not allow_inaccurate and not is_users_choice(qmodel):
         raise ExportError(diagnosis.refusal(qmodel, content, accuracy, options))
-    report = dataclasses.replace(report, path=os.fspath(path), accuracy=accuracy)
+    report = dataclasses.replace(
+        report, path=os.fspath(path), accuracy=accuracy, timer=Timer(qmodel, graph)
+    )
     if accuracy and (complaint := accuracy.complaint()):
         warning = f"{complaint} `quantize.compare` shows which layers the error comes from."
         warnings.warn(warning, stacklevel=2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -17,6 +17,22 @@ _NOT_MEASURED = (
     "not measured against the float model, as this model holds no samples; `quantize.compare` "
     "takes some"
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Latency:
+    """The quickest of several runs in LiteRT, on one thread of this machine."""
+
+    ms: float
+    float_ms: float | None  # None if no float file could be made that takes the same inputs.
+    # If the file is the slower: kinds of ops, each with its count and its share of the time.
+    slowest: tuple[tuple[str, int, float], ...] = ()
+
+    def lines(self) -> list[str]:
+        beside = "" if self.float_ms is None else f", and {self.float_ms:.3g} ms for the float file"
+        kinds = ", ".join(f"{share:.0%} in {count} {kind}" for kind, count, share in self.slowest)
+        lines = [f"latency on one thread of this machine: {self.ms:.3g} ms{beside}"]
+        return lines + [f"  slower than float here, with its time spent {kinds}"] * bool(kinds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +51,14 @@ class ExportReport:
     accuracy: Accuracy | None = None  # Against the float model. None if there were no samples.
     scheme: str = ""  # Such as "dynamic range", if the file is not meant to be full-integer.
     oldest_release: Release | None = None  # Every later one runs the file too. For LiteRT only.
+    # Times the file on its first call, so that an export whose report is not read does not wait.
+    timer: Callable[[], Latency | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+
+    @property
+    def latency(self) -> Latency | None:
+        return self.timer() if self.timer else None
 
     @property
     def min_runtime_version(self) -> str | None:
@@ -58,6 +82,7 @@ class ExportReport:
         lines = [
             *(self.accuracy.lines() if self.accuracy else [_NOT_MEASURED]),
             *self.notes,
+            *(self.latency.lines() if self.latency else ()),
             *(f"input {_described(port)}" for port in self.inputs),
             *(f"output {_described(port)}" for port in self.outputs),
             f"ops: {ops}",
