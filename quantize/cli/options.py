@@ -48,6 +48,8 @@ def model_keywords(values: flags.FlagValues) -> dict[str, Any]:
 
 def define_widths(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("weight_bits", 8, "From 2 to 8, or 16 for float16.", flag_values=values)
+    widths = (*settings.WEIGHT_BITS, settings.FLOAT16_WEIGHTS)
+    flags.register_validator("weight_bits", widths.__contains__, "Give 2 to 8, or 16.", values)
     choices = list(map(str, (*settings.ACTIVATION_BITS, *settings.FLOAT_ACTIVATIONS)))
     text = "The width of activations; dynamic scales them at run time, and float is weight-only."
     flags.DEFINE_enum("activation_bits", "8", choices, text, values)

@@ -4,6 +4,7 @@ import itertools
 import pathlib
 import tempfile
 import tracemalloc
+from unittest import mock
 
 import keras
 import numpy as np
@@ -12,7 +13,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 from PIL import Image
 
-from quantize.data import collect, read_images
+from quantize.data import collect, collected, read_images
 from quantize.errors import DataError
 from quantize.ir.program import Port
 
@@ -146,10 +147,10 @@ class FormsTest(tf.test.TestCase, parameterized.TestCase):
         ("whole_batches", lambda: slices(X).batch(5, drop_remainder=True).prefetch(1)),
     )
     def test_guess_then_fit_twice(self, make):
-        collected = collect(make(), 100)
-        self.assertEqual(collected.guess_specs(), tf.TensorSpec(IMAGE.shape))
+        data = collect(make(), 100)
+        self.assertEqual(data.guess_specs(), tf.TensorSpec(IMAGE.shape))
         for _ in range(2):
-            self.assertAllEqual(collected.fit_to([IMAGE], None).inputs[0], X)
+            self.assertAllEqual(data.fit_to([IMAGE], None).inputs[0], X)
 
     def test_guess_nests(self):
         image, tokens = tf.TensorSpec(IMAGE.shape), tf.TensorSpec(TOKENS.shape, tf.int32)
@@ -166,6 +167,7 @@ class FormsTest(tf.test.TestCase, parameterized.TestCase):
         ("one_sample", X[0], IMAGE, "That is one sample"),
         ("nan", np.where(X == 40, np.nan, X), IMAGE, "Sample 3 .* nan"),
         ("infinity", np.where(X == 40, np.inf, X), IMAGE, "Sample 3 .* inf"),
+        ("masked", np.ma.masked_equal(X, 40), IMAGE, "masked array"),
         ("overflow", X.astype(float) * 1e60, IMAGE, "range of float32"),
         ("fractions", Z / 2, TOKENS, "no fractions"),
         ("wraps", Z.astype(np.int64) << 40, TOKENS, "range of int32"),
@@ -205,9 +207,33 @@ class ChoiceTest(tf.test.TestCase):
         streamed = fit(slices((x, y)).batch(77), [TOKENS], max_samples=200)
         self.assertAllEqual(streamed.labels, whole.labels)
 
+    @mock.patch.multiple(
+        collected, _UNKNOWN_SCAN=(500, 9000, 2**30), _ENDLESS_SCAN=(9, 9000, 2**30)
+    )
     def test_endless_data(self):
-        for data in (slices(X).repeat().batch(500), itertools.cycle(batches(X)), Endless()):
-            self.assertLen(fit(data, max_samples=32), 32)
+        self.assertIn(
+            "repeats for ever", fit(slices(X).repeat().batch(500), max_samples=32).notes[0]
+        )
+        for data in (itertools.cycle(batches(X)), Endless()):
+            with self.assertWarnsRegex(UserWarning, "stopped after"):
+                self.assertLen(fit(data, max_samples=32), 32)
+
+    def test_a_sorted_stream_of_unknown_length_is_read_to_its_end(self):
+        y = np.arange(90_000) // 30_000
+        stream = ((np.zeros((1000, 2)), labels) for labels in y.reshape(-1, 1000))
+        self.assertGreater(np.bincount(fit(stream, [TOKENS], max_samples=300).labels).min(), 70)
+
+    def test_rare_rows_survive_the_draw(self):
+        x, y = (
+            np.random.default_rng(0).normal(size=(50_000, 3)) * [100, 1, 1],
+            np.zeros(50_000, int),
+        )
+        x[777, 0], x[31_000, 1], y[::2], y[44_441] = -5000, 30, 2, 1
+        for data in ((x, y), zip(np.split(x, 100), np.split(y, 100))):
+            samples = fit(data, [Port("x", "x:0", (None, 3), "float32")])
+            self.assertLen(samples, 100)
+            self.assertEqual((samples.inputs[0].min(), samples.inputs[0][:, 1].max()), (-5000, 30))
+            self.assertIn(1, samples.labels)
 
     def test_memory_is_bounded(self):
         batch = np.ones((64, 1000), np.float32)
@@ -279,6 +305,19 @@ class FilesTest(tf.test.TestCase):
         samples = fit(read_images(self.folder, (4, 3), 1, (0, 255), 10))
         self.assertAllEqual(samples.inputs[0][0, ..., 0], pixels)
         self.assertIsNone(samples.labels)
+
+    def test_transparent_images(self):
+        for name, colour in (("a.png", 0), ("b.png", 255)):
+            self.save(name, np.uint8([[[colour] * 3 + [0], [colour] * 3 + [255]]]))
+        self.assertAllEqual(
+            read_images(self.folder, (1, 2), 1, (0, 1))[0][:, 0, :, 0], [[1, 0], [0, 1]]
+        )
+
+    def test_a_class_with_no_readable_image(self):
+        for name in ("ash/a.png", "elm/a.png", "birch/a.ico"):
+            self.save(name, np.zeros((16, 16), np.uint8))
+        with self.assertRaisesRegex(DataError, "birch: This folder has no image"):
+            read_images(self.folder, (4, 3), 1, (0, 1))
 
     def test_bad_images(self):
         with self.assertRaisesRegex(DataError, "not a folder with images"):
