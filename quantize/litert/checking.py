@@ -9,7 +9,6 @@ import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
 
 from quantize.data import Samples
 from quantize.data.examples import Examples
@@ -46,18 +45,6 @@ def outputs_of(
     call = {numbers[x]: array for x, array in zip(graph.inputs, inputs)}
     runtime = Runtime(flatbuffer.encode(graph), kernels)
     return runtime.run([call], [numbers[y] for y in graph.outputs])[0]
-
-
-def invoke(content: bytes, inputs: Sequence[np.ndarray]) -> Interpreter:
-    try:
-        interpreter = Interpreter(model_content=content)
-        interpreter.allocate_tensors()
-        for detail, array in zip(interpreter.get_input_details(), inputs):
-            interpreter.set_tensor(detail["index"], array)
-        interpreter.invoke()
-    except (RuntimeError, ValueError) as error:
-        raise ExportError(str(error)) from error
-    return interpreter
 
 
 def check(

@@ -47,11 +47,11 @@ class RuntimeTest(tf.test.TestCase):
         x[123] = 3
         qmodel = prepare(lambda x: tf.matmul(x, np.full((4, 1), 0.6, "f4"), name="sum"), x)
         message = "(?s)'sum' is .* levels from the simulation.*keep_float"
-        with self.assertRaisesRegex(quantize.ExportError, message):
-            with self.spoil(
-                "FULLY_CONNECTED", lambda op: op.outputs[0].is_quantized and saturate(op)
-            ):
-                File.export(qmodel)
+        spoilt = self.spoil(
+            "FULLY_CONNECTED", lambda op: op.outputs[0].is_quantized and saturate(op)
+        )
+        with spoilt, self.assertRaisesRegex(quantize.ExportError, message):
+            File.export(qmodel)
 
     def test_latency_is_given_beside_the_float_files(self):
         report = File.export(converted()[1]).report
