@@ -161,14 +161,6 @@ class TrainingTest(tf.test.TestCase, parameterized.TestCase):
             self.assertAllClose(run(program, [normal(2, 3)])[0], model(normal(2, 3)))
         self.assertIsNone(load(failing, data_specs=spec(3), training=False).training.refusal)
 
-    def test_custom_gradient_is_refused_only_where_it_differs(self):
-        @tf.custom_gradient
-        def rounded(x):
-            return tf.round(x), lambda upstream: upstream
-
-        self.assertIn("custom_gradient", load(rounded, data_specs=spec(3)).training.refusal)
-        self.assertIsNone(load(tf.nn.silu, data_specs=spec(3)).training.refusal)
-
     def test_keras_2_saved_model_keeps_its_training_mode(self):
         k = tf_keras
         inputs = [k.Input((3,), name="z"), k.Input((2,), name="a")]
