@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graph_transforms.cpu_kernels import use_portable_kernels
 from graph_transforms.evaluation import evaluate
 from graph_transforms.graph import Graph, reachable
 from quantize.data import Samples
@@ -102,6 +103,7 @@ class Executor:
         graph = Graph(self.program.graph_def)
         values = [graph.value(name) for name in self._derived]
         needed = reachable((value.node for value in values), lambda node: node.producers)
+        use_portable_kernels(graph, needed)
         given = dict(zip(input_tensors(self.program), inputs))
         given.update((v.tensor, self._variables[v.tensor]) for v in self.program.variables)
         feeds = {
