@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from quantize import progress
+from quantize.analysis.extreme_rows import ExtremeRows
 from quantize.analysis.masks import Extremes, Masks
 from quantize.analysis.summaries import Summaries, Summariser
 from quantize.calibration.clipping import with_exponents_cut, with_headroom
@@ -40,6 +41,7 @@ class Observation:
     extremes: Extremes
     sizes: Mapping[str, float]  # Values for each sample.
     summaries: Summaries  # If asked for, of the tensors whose values alone decide their extremes.
+    extreme_rows: Mapping[str, tuple[int, ...]]  # The samples that give those extremes.
 
 
 def without_outliers(samples: Samples) -> Samples:
@@ -77,7 +79,7 @@ def observe(
         summariser = Summariser(len(samples), count, len(ops) + 1)
     sizes: dict[str, float] = collections.defaultdict(float)
     extremes: Extremes = {}
-    masks = Masks(executor.lowered)
+    masks, rows = Masks(executor.lowered), ExtremeRows()
 
     def record(tensor: Tensor, value: tf.Tensor, into: Summariser | None = summariser) -> None:
         if not tensor.is_real or not (array := np.asarray(memoryview(value))).size:
@@ -85,6 +87,7 @@ def observe(
         low, high = into.add(tensor, array) if into else (float(array.min()), float(array.max()))
         sizes[tensor.name] += array.size / len(samples)
         masks.record(tensor, array, low, high)
+        rows.record(tensor.name, array, low, high)
         if not math.isfinite(high - low):
             if math.isnan(low):
                 raise DataError(
@@ -98,8 +101,10 @@ def observe(
 
     with progress.bar("Calibrating", len(samples)) as advance:
         for batch in batches(executor.program, samples):
+            rows.begin_batch(count := len(batch[0]) if executor.program.batch_size != 0 else 1)
             executor.run(batch, record)
-            advance(len(batch[0]) if executor.program.batch_size != 0 else 1)
+            advance(count)
+    extreme_rows = rows.result(len(samples))
     extremes.update(masks.extremes())
 
     evaluate = evaluator(executor, samples)
@@ -120,9 +125,8 @@ def observe(
         for n, s in (summariser.result() if summariser else {}).items()
         if extremes[n][0] == s.lows.min() and extremes[n][1] >= s.highs.max()
     }
-    return Observation(
-        executor, lowered, {**executor.derived_weights, **values}, extremes, sizes, summaries
-    )
+    values = {**executor.derived_weights, **values}
+    return Observation(executor, lowered, values, extremes, sizes, summaries, extreme_rows)
 
 
 def observe_again(

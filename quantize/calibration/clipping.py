@@ -54,7 +54,9 @@ def tolerates_clipping(places: Sequence[Reading]) -> bool:
     return all(s and KERNELS[s.kernel].tolerates_clipping for _, s in places)
 
 
-def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.ndarray:
+def choose_bounds(
+    plan: Plan, summaries: Summaries, extremes: np.ndarray, may_clip: bool = True
+) -> np.ndarray:
     """Returns new bounds. Those of ranges with a tensor that has no summary stay."""
     bounds = extremes.copy()
     ranked = {plan.range_numbers.get(s.tensors[0].name) for s in plan.ops if s.kernel in _RANKING}
@@ -79,8 +81,8 @@ def choose_bounds(plan: Plan, summaries: Summaries, extremes: np.ndarray) -> np.
         elif is_smooth:
             only = ops[0] if len(ops) == 1 else None
             effect = _effect(only) if only and only.kernel in _SATURATING else lambda x: x
-            may_clip = all(op and not _is_ranked(op, plan, ranked) for op in ops)
-            bounds[number] = _least_error(seen, effect, may_clip)
+            is_free = all(op and not _is_ranked(op, plan, ranked) for op in ops)
+            bounds[number] = _least_error(seen, effect, may_clip and is_free)
     if plan.widened:  # Its widths were chosen with nothing clipped, and its tails are heavy.
         lows, highs = np.stack([bounds, extremes]).T
         return np.stack([lows.min(1), highs.max(1)], 1)

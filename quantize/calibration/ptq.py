@@ -78,7 +78,7 @@ def _improve(seen: Observation, start: Calibration, samples: Samples) -> Calibra
     source.forget_weights()
     evaluate = observation.evaluator(Executor(program, plan, tuning.values), samples)
     plan = centre_logits(plan, summaries, evaluate, dropped | pinned, tuning)
-    bounds = clipping.choose_bounds(plan, summaries, bounds)
+    bounds = clipping.choose_bounds(plan, summaries, bounds, may_clip=samples.rare is None)
     for number, ends in settled.items():
         bounds[number] = ends
     count = _fit_count(plan, summaries, seconds, len(samples))
@@ -132,7 +132,12 @@ def _input_bounds(
     open_numbers = list(dict.fromkeys(open_numbers))
     runs = input_ranges.RUNS * max(len(open_numbers), 1)
     count = min(len(samples), int(SEARCH_SECONDS / runs / seconds))
-    if open_numbers and count >= MIN_SEARCH_SAMPLES and Judge(plan).tensors:
+    if (
+        open_numbers
+        and samples.rare is None
+        and count >= MIN_SEARCH_SAMPLES
+        and Judge(plan).tensors
+    ):
         feeds, _ = split_feeds(executor, samples, count, 0)
         with progress.bar("Choosing input ranges", len(open_numbers)) as advance:
             for number in open_numbers:

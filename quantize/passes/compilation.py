@@ -55,6 +55,7 @@ class Compilation:
         self.graph, self.settings = graph, settings
         self.tuning = Tuning({v.tensor: v.value for v in program.variables} if program else {})
         self.summarises = True  # Whether statistics keep values, and not only their extremes.
+        self.extreme_rows: dict[str, tuple[int, ...]] = {}  # They outlast the statistics.
         if program is not None:
             self.program = program
         if samples is not None:
@@ -71,6 +72,7 @@ class Compilation:
         seen = observation.observe(
             self.program, self.graph, self.tuning.values, self.samples, self.summarises
         )
+        self.extreme_rows.update(seen.extreme_rows)
         self.tuning.values.update(seen.executor.derived_weights)
         seen.executor.forget_weights()
         return seen
