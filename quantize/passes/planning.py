@@ -10,7 +10,7 @@ from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Tensor
 from quantize.ir.plan import Plan
 from quantize.ir.tuning import Calibration
-from quantize.passes import scale_limits
+from quantize.passes import recurrence, scale_limits
 from quantize.passes.compilation import Compilation
 from quantize.passes.precision import (
     attention,
@@ -41,10 +41,10 @@ def make_plan(
     `wide_inputs` get 16 bits.
     """
     graph = lowered
-    cells = priors.recurrent(graph)
+    spans = recurrence.tie_spans(graph, spans or {})
+    cells = priors.recurrent(graph) | recurrence.loop_ops(graph)
     wide = cells | priors.normalising(graph)
     wide |= faint.probabilities(graph, spans or {}) | faint.logarithms(graph, spans or {})
-    alike = priors.shared_inputs(cells, lowered)
     forced = dict.fromkeys(priors.lopsided(graph, spans or {}) - cells, 16)
     forced.update(dict.fromkeys(faint.first_readers(graph, wide_inputs), 16))
     overflowing = priors.overflowing(lowered, spans or {})
@@ -55,8 +55,8 @@ def make_plan(
     ports = [t.name for t in (*lowered.inputs, *lowered.outputs) if t in widened.ports]
     lowered, widths = assign_widths(lowered, settings, wide | measured, forced, widened.ports)
     layers = {s.layer: None for s in lowered.ops if s.bits == 16 and s.outputs[0] in outputs}
-    lowered, ranges, numbers = share_ranges(lowered, widths, spans or {}, alike)
-    return Plan(
+    lowered, ranges, numbers = share_ranges(lowered, widths, spans or {})
+    plan = Plan(
         **{f.name: getattr(lowered, f.name) for f in dataclasses.fields(LoweredGraph)},
         settings=settings,
         ranges=ranges,
@@ -64,6 +64,7 @@ def make_plan(
         widened=(*layers, *ports),
         warning=widened.warning,
     )
+    return recurrence.share_step_ranges(plan, spans)
 
 
 def plan_by_priors(c: Compilation) -> Plan:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable, Mapping
 
-from quantize.ir.expressions import Expr
 from quantize.ir.graph import LoweredGraph, closure
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
@@ -64,16 +63,6 @@ def recurrent(graph: LoweredGraph) -> set[Op]:
 
 def _is_cell_op(op: Op) -> bool:
     return op.kernel in _ARITHMETIC | _GATES or KERNELS[op.kernel].keeps_range
-
-
-def shared_inputs(cells: set[Op], lowered: LoweredGraph) -> list[list[Tensor]]:
-    """Groups the outputs of a cell's products over time, so that their inputs can share a range,
-    and with it one stored bias."""
-    groups: dict[tuple[Tensor | Expr, ...], list[Tensor]] = collections.defaultdict(list)
-    for op in lowered.ops:
-        if op in cells and _is_weighted(op):
-            groups[op.inputs[1:]].append(op.outputs[0])
-    return list(groups.values())
 
 
 def _is_statistic(op: Op) -> bool:
