@@ -61,6 +61,13 @@ def define(values: flags.FlagValues) -> None:
         "An input's shape in the file, if not the samples', written as for --input_shapes",
         values,
     )
+    flags.DEFINE_string("labels", None, "A text file with a class name on each line.", values)
+    flags.DEFINE_list(
+        "normalization",
+        None,
+        "mean,std of the pixels; or a mean for each channel, then their stds.",
+        values,
+    )
     flags.DEFINE_string("c_array", None, "A .h or .c file to write the model to as well.", values)
     flags.DEFINE_bool(
         "allow_inaccurate", False, "Write a file that is far from the float model.", values
@@ -70,11 +77,17 @@ def define(values: flags.FlagValues) -> None:
 def _export_keywords(values: flags.FlagValues) -> dict[str, Any]:
     if values.batch_size == 0:
         raise commands.UsageError("--batch_size must be positive, or -1 for any.")
+    numbers = values.normalization
+    half, is_odd = divmod(len(numbers or ()), 2)
+    if is_odd:
+        raise commands.UsageError("--normalization takes as many means as stds, as in 127.5,127.5.")
     return {
         "input_type": values.input_type,
         "output_type": values.output_type,
         "batch_size": None if values.batch_size < 0 else values.batch_size,
         "input_shapes": options.shapes(values, "export_shapes"),
+        "labels": values.labels,
+        "normalization": numbers and (numbers[:half], numbers[half:]),
     }
 
 
@@ -86,7 +99,11 @@ def run(values: flags.FlagValues) -> None:
     loading, exporting = options.model_keywords(values), _export_keywords(values)
     paths.check_paths(
         values.model,
-        read=[*options.data_paths(values.data, values.validation_data), values.recipe],
+        read=[
+            *options.data_paths(values.data, values.validation_data),
+            values.recipe,
+            values.labels,
+        ],
         write=[values.output, values.c_array, values.report, values.save_recipe],
     )
     images = options.image_keywords(values, values.data, values.validation_data)

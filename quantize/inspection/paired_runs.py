@@ -38,7 +38,7 @@ class Execution:
     def __init__(self, file: File, shapes: Mapping[FileTensor, Shape], keep_all: bool) -> None:
         """`shapes` has the inputs, in the order of `run`."""
         self._file, self._shapes = file, shapes
-        self._runtime = Runtime(file.content, "builtin" if keep_all else "default")
+        self._runtime = Runtime(file.runnable, "builtin" if keep_all else "default")
         self.seconds = self._runtime.seconds
         self.state: list[np.ndarray] | None = None  # What the last call passes on to the next.
 

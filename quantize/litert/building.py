@@ -23,8 +23,8 @@ from quantize.litert import (
     flatbuffer,
     interface,
     legalize,
+    metadata,
     open_sizes,
-    signatures,
     tidying,
 )
 from quantize.litert.examples import Sizes
@@ -48,6 +48,8 @@ class FileOptions:
     output_type: Any = None
     batch_size: int | None = 1
     input_shapes: Any = None
+    labels: Any = None
+    normalization: Any = None
 
 
 class BuiltFile(NamedTuple):
@@ -63,8 +65,13 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
             f"`export` takes the result of `quantize.prepare`, not a {type(qmodel).__name__}."
         )
     options, program, plan = FileOptions(**keywords), qmodel.program, qmodel.plan
-    input_types = interface.read_types("input_type", options.input_type, program.inputs)
-    output_types = interface.read_types("output_type", options.output_type, program.outputs)
+    described = metadata.describe(program, options.labels, options.normalization)
+    # Metadata is for MediaPipe Tasks, which takes no int8 inputs or outputs.
+    default = "float32" if described and plan.settings.target == "litert" else None
+    input_types = interface.read_types("input_type", options.input_type or default, program.inputs)
+    output_types = interface.read_types(
+        "output_type", options.output_type or default, program.outputs
+    )
     shapes = examples.file_shapes(qmodel, options.batch_size, options.input_shapes)
     _refuse_divergence(qmodel)
 
@@ -77,8 +84,7 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
 
     content = flatbuffer.encode(graph)
     gaps = [checking.check(content, graph, run, qmodel.examples) for run in simulators]
-    if program.signatures:  # They were checked side by side.
-        content = flatbuffer.encode(graph, signatures.split(graph, program))
+    content = metadata.encode(graph, program, described)  # With the signatures apart.
 
     codes = (op.code for subgraph in graph.subgraphs for op in subgraph.operators)
     report = ExportReport(

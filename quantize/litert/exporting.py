@@ -32,6 +32,8 @@ def export(
     output_type: Any = None,
     batch_size: int | None = 1,
     input_shapes: Any = None,
+    labels: Any = None,
+    normalization: Any = None,
     c_array: PathLike | None = None,
     allow_inaccurate: bool = False,
 ) -> ExportReport:
@@ -48,7 +50,13 @@ def export(
         "output_type": output_type,
         "batch_size": batch_size,
         "input_shapes": input_shapes,
+        "labels": labels,
+        "normalization": normalization,
     }
+    if source := next(filter(qmodel.program.origin.is_at, files), None):
+        raise ExportError(
+            f"{source} is the float model, which export would destroy. Give another name."
+        )
     try:
         content, report, graph = build(qmodel, **options)
     except KernelFault as fault:
