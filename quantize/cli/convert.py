@@ -68,6 +68,9 @@ def define(values: flags.FlagValues) -> None:
         "mean,std of the pixels; or a mean for each channel, then their stds.",
         values,
     )
+    flags.DEFINE_string(
+        "max_arena", None, "The most bytes of tflite-micro's arena, or 'least'.", values
+    )
     flags.DEFINE_string("c_array", None, "A .h or .c file to write the model to as well.", values)
     flags.DEFINE_bool(
         "allow_inaccurate", False, "Write a file that is far from the float model.", values
@@ -81,6 +84,10 @@ def _export_keywords(values: flags.FlagValues) -> dict[str, Any]:
     half, is_odd = divmod(len(numbers or ()), 2)
     if is_odd:
         raise commands.UsageError("--normalization takes as many means as stds, as in 127.5,127.5.")
+    if not re.fullmatch("least|[1-9][0-9]*", arena := values.max_arena or "least"):
+        raise commands.UsageError(
+            f"--max_arena must be a number of bytes or 'least', not {arena!r}."
+        )
     return {
         "input_type": values.input_type,
         "output_type": values.output_type,
@@ -88,6 +95,7 @@ def _export_keywords(values: flags.FlagValues) -> dict[str, Any]:
         "input_shapes": options.shapes(values, "export_shapes"),
         "labels": values.labels,
         "normalization": numbers and (numbers[:half], numbers[half:]),
+        "max_arena": int(arena) if arena.isdigit() else values.max_arena,
     }
 
 
@@ -181,11 +189,11 @@ def _compared(values: flags.FlagValues, qmodel: Any, data: Any, exporting: dict[
     from quantize.litert.building import build
 
     limits = options.threshold_keywords(values)
-    types = {name: exporting[name] for name in ("input_type", "output_type")}
+    kept = ["input_type", "output_type"]  # Other shapes would not take the samples.
+    kept += ["max_arena"] if values.report and not values.export_shapes else []
     try:
-        comparison = compare(
-            qmodel, build(qmodel, **types).content, data, layers=bool(values.report)
-        )
+        content = build(qmodel, **{name: exporting[name] for name in kept}).content
+        comparison = compare(qmodel, content, data, layers=bool(values.report))
     except (ExportError, ModelError) as error:
         if values.report or limits:
             raise

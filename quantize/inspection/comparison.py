@@ -20,6 +20,7 @@ from quantize.inspection.paired_runs import PairedRun
 from quantize.inspection.remedies import OVERALL_ADVICE, LayerScore
 from quantize.inspection.tables import table
 from quantize.inspection.tflite import File
+from quantize.memory.footprint import Footprint, footprint_of_file
 from quantize.preparation import lower_program
 from quantize.settings import Rule, Settings
 from quantize.simulation.model import QuantizedModel
@@ -37,6 +38,7 @@ class Comparison:
     bytes: int
     float_bytes: int  # Of the float model's weights.
     peak_bytes: int  # Of activations that are in use at once.
+    footprint: Footprint | None  # Its RAM in tflite-micro, and its arithmetic.
     latency_ms: float  # The median of one run, on one thread of this machine.
     float_ops: int  # How many of the file's operators compute in float.
     outputs: tuple[OutputScore, ...]
@@ -191,6 +193,7 @@ def measure(pair: PairedRun) -> Comparison:
         bytes=len(pair.file.content),
         float_bytes=sum(variable.value.nbytes for variable in pair.program.variables),
         peak_bytes=pair.file.peak_bytes(),
+        footprint=footprint_of_file(pair.file),
         latency_ms=seconds * 1000,
         float_ops=len(pair.file.float_operators()),
         outputs=outputs,

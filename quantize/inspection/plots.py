@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from quantize.analysis.scores import MAX_SQNR
 from quantize.inspection.remedies import LayerScore, Spread
+from quantize.memory.footprint import Footprint
 
 _BLUE, _PALE, _RED, _GREY = "#2f6fb0", "#e7f0f9", "#c8442f", "#66707c"
 _STYLE = {
@@ -85,4 +86,19 @@ def profile(layers: Sequence[LayerScore]) -> str:
     ratios = [layer.sqnr if abs(layer.sqnr) < MAX_SQNR else np.nan for layer in layers]
     twin.plot(positions, ratios, color=_BLUE, lw=1.2, marker="." if len(layers) < 60 else None)
     twin.set_ylabel("SQNR so far (dB)", color=_BLUE)
+    return _as_url(axes.figure)
+
+
+def memory(footprint: Footprint) -> str:
+    """Plots the RAM that is in use during each op, under the size of the whole arena."""
+    axes = _axes(10.6, 1.7, (0.65, 0.42, 0.6, 0.08))
+    live, arena = np.divide(footprint.live_bytes, 1e3), (footprint.arena_bytes or 0) / 1e3
+    axes.stairs(live, np.arange(len(live) + 1) + 0.5, fill=True, color=_BLUE)
+    axes.axhline(arena, color=_RED, linestyle="dashed", lw=0.8)
+    axes.set_ylim(0, 1.05 * arena)
+    axes.margins(x=0.005)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_xlabel("op, in the order of execution", color=_GREY)
+    axes.set_ylabel("RAM in use (kB)", color=_BLUE)
+    axes.spines["right"].set_visible(False)
     return _as_url(axes.figure)

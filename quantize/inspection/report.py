@@ -67,6 +67,7 @@ def page(comparison: Any) -> str:
             if layers[row].share > 0
         ]
         profile = plots.profile(layers) if layers else None
+        memory = plots.memory(comparison.footprint) if comparison.footprint else None
     return environment.get_template("report.html").render(
         c=comparison,
         name=os.path.basename(comparison.path),
@@ -74,6 +75,7 @@ def page(comparison: Any) -> str:
         headline=_VERDICTS[verdict],
         worst=worst,
         profile=profile,
+        memory=memory,
         graph=drawing.draw([layer.sources for layer in layers]),
         row_height=drawing.ROW,
         recipe=rule and json.dumps(rule.to_json(), ensure_ascii=False),

@@ -31,10 +31,12 @@ from quantize.litert.examples import Sizes
 from quantize.litert.interface import FilePort
 from quantize.litert.operators import FileGraph
 from quantize.litert.report import ExportReport
+from quantize.memory import fitting, scheduling
 from quantize.passes.scale_limits import within_limits
 from quantize.simulation.executor import Executor
 from quantize.simulation.model import QuantizedModel
 from quantize.simulation.simulator import Simulator
+from quantize.targets import TARGETS
 
 # Enough that rounding in float32 cannot carry a ratio of scales past a kernel's limit.
 _LIMIT_MARGIN = 1.01
@@ -50,12 +52,14 @@ class FileOptions:
     input_shapes: Any = None
     labels: Any = None
     normalization: Any = None
+    max_arena: int | str | None = None
 
 
 class BuiltFile(NamedTuple):
     content: bytes
     report: ExportReport  # With no path, and nothing that is measured against the float model.
     graph: FileGraph
+    sample: list[np.ndarray]  # The codes of each input, in the run that was checked.
 
 
 def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
@@ -73,6 +77,7 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
         "output_type", options.output_type or default, program.outputs
     )
     shapes = examples.file_shapes(qmodel, options.batch_size, options.input_shapes)
+    fitting.check_budget(options.max_arena, has_signatures=bool(program.signatures))
     _refuse_divergence(qmodel)
 
     graph, simulators = _assemble(qmodel, shapes)
@@ -84,6 +89,12 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
 
     content = flatbuffer.encode(graph)
     gaps = [checking.check(content, graph, run, qmodel.examples) for run in simulators]
+    footprint = None
+    if not program.signatures:
+        values = simulators[0].values
+        sample = [x.encode(values[t.name].numpy()) for x, t in zip(graph.inputs, plan.inputs)]
+        target = TARGETS[plan.settings.target]
+        graph, footprint = scheduling.schedule(graph, target, options.max_arena, sample)
     content = metadata.encode(graph, program, described)  # With the signatures apart.
 
     codes = (op.code for subgraph in graph.subgraphs for op in subgraph.operators)
@@ -95,12 +106,13 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
         output_mismatch=max(mean for _, mean in gaps),
         floats=plan.floats,
         oldest_release=release,
+        footprint=footprint,
         scheme=plan.settings.scheme,
         inputs=tuple(map(FilePort.of, graph.inputs)),
         outputs=tuple(map(FilePort.of, graph.outputs)),
         notes=(*(qmodel.examples.notes if qmodel.examples else ()), *plan.notes(), *graph.notes),
     )
-    return BuiltFile(content, report, graph)
+    return BuiltFile(content, report, graph, sample)
 
 
 def _assemble(qmodel: QuantizedModel, shapes: Sequence[Shape]) -> tuple[FileGraph, list[Simulator]]:

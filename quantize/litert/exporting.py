@@ -34,6 +34,7 @@ def export(
     input_shapes: Any = None,
     labels: Any = None,
     normalization: Any = None,
+    max_arena: int | str | None = None,
     c_array: PathLike | None = None,
     allow_inaccurate: bool = False,
 ) -> ExportReport:
@@ -52,16 +53,18 @@ def export(
         "input_shapes": input_shapes,
         "labels": labels,
         "normalization": normalization,
+        "max_arena": max_arena,
     }
     if source := next(filter(qmodel.program.origin.is_at, files), None):
         raise ExportError(
             f"{source} is the float model, which export would destroy. Give another name."
         )
     try:
-        content, report, graph = build(qmodel, **options)
+        built = build(qmodel, **options)
     except KernelFault as fault:
         remedy = diagnosis.way_around(qmodel, fault.layer, options) if fault.layer else ""
         raise ExportError(f"{fault}{remedy}") from None
+    content, report = built.content, built.report
     try:
         accuracy = measure_file(qmodel, content)
     except ModelError as error:
@@ -71,7 +74,7 @@ def export(
     if accuracy and accuracy.is_far() and not allow_inaccurate and not is_users_choice(qmodel):
         raise ExportError(diagnosis.refusal(qmodel, content, accuracy, options))
     report = dataclasses.replace(
-        report, path=os.fspath(path), accuracy=accuracy, timer=Timer(qmodel, graph)
+        report, path=os.fspath(path), accuracy=accuracy, timer=Timer(qmodel, built.graph)
     )
     if accuracy and (complaint := accuracy.complaint()):
         warning = f"{complaint} `quantize.compare` shows which layers the error comes from."
@@ -81,7 +84,7 @@ def export(
         if file is files[0] and file.suffix.lower() not in c_source.SUFFIXES:
             write_atomically(file, content)
         else:
-            write_atomically(file, c_source.source(content, file, report.inputs, report.outputs))
+            write_atomically(file, c_source.file_text(built, file))
     return report
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from quantize.analysis.scores import Accuracy
 from quantize.ir.graph import FloatNode
 from quantize.litert.interface import FilePort
+from quantize.memory.footprint import Footprint
 from quantize.passes.lowering.lower import float_lines
 from quantize.targets.target import Release
 
@@ -51,6 +52,7 @@ class ExportReport:
     accuracy: Accuracy | None = None  # Against the float model. None if there were no samples.
     scheme: str = ""  # Such as "dynamic range", if the file is not meant to be full-integer.
     oldest_release: Release | None = None  # Every later one runs the file too. For LiteRT only.
+    footprint: Footprint | None = None  # RAM and arithmetic. None if there are several signatures.
     # Times the file on its first call, so that an export whose report is not read does not wait.
     timer: Callable[[], Latency | None] | None = dataclasses.field(
         default=None, repr=False, compare=False
@@ -59,6 +61,16 @@ class ExportReport:
     @property
     def latency(self) -> Latency | None:
         return self.timer() if self.timer else None
+
+    @property
+    def arena_bytes(self) -> int | None:
+        """The size of tensor arena that tflite-micro needs, where it can run the file as it is."""
+        return self.footprint.arena_bytes if self.footprint else None
+
+    @property
+    def macs(self) -> int | None:
+        """The multiply-accumulates of one run."""
+        return self.footprint.macs if self.footprint else None
 
     @property
     def min_runtime_version(self) -> str | None:
@@ -86,6 +98,7 @@ class ExportReport:
             *(f"input {_described(port)}" for port in self.inputs),
             *(f"output {_described(port)}" for port in self.outputs),
             f"ops: {ops}",
+            *(self.footprint.lines() if self.footprint else ()),
             *([f"runs on {self.oldest_release} and later"] if self.oldest_release else []),
             f"LiteRT against the simulation, in integer levels: each op alone is within "
             f"{self.mismatch}; carried through all ops, that moves the outputs by "
