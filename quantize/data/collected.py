@@ -75,12 +75,13 @@ class Collected:
     def __init__(
         self, data: Any, max_samples: int, keeps_extremes: bool, path: str | None = None
     ) -> None:
+        data = tables.with_table(data)
         if not (isinstance(data, Iterable) or _is_indexed(data) or layout.is_array(data)):
             raise DataError(
                 f"A {type(data).__name__} is not data. Give an array of samples, a dataset, "
                 "an iterable of batches, or the path of an .npy, .npz or .csv file."
             )
-        self._data = tables.with_table(data)
+        self._data = data
         self._max_samples, self._keeps_extremes = max_samples, keeps_extremes
         self._path = path
         self._opened: tuple[Any, Iterator[Any]] | None = None

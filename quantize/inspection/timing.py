@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +17,7 @@ from quantize.errors import QuantizeError
 from quantize.inspection import tflite
 from quantize.ir.program import Program
 from quantize.litert import flatbuffer
-from quantize.litert.building import build
+from quantize.litert.building import BuiltFile, build
 from quantize.litert.operators import ABSENT, FileGraph, FileTensor, Operator
 from quantize.litert.report import Latency
 from quantize.litert.runtime import Kernels, Runtime, RuntimeFailure
@@ -38,25 +37,18 @@ Values = Mapping[FileTensor, np.ndarray]
 class Timer:
     """Measures when it is first called. Making the float file takes as long as making the file."""
 
-    def __init__(self, qmodel: QuantizedModel, graph: FileGraph) -> None:
-        self._program, self._graph = qmodel.program, graph
-        first = [x[:1] for x in qmodel.examples.inputs] if qmodel.examples else []
-        # A state, or an input with no samples, holds zeros.
-        values = itertools.chain(first, itertools.repeat(0))
-        self._inputs = [x.encode(np.resize(v, x.shape)) for x, v in zip(graph.inputs, values)]
+    def __init__(self, program: Program, built: BuiltFile) -> None:
+        self._program, self._graph, self._inputs = program, built.graph, built.sample
 
-    def __call__(self) -> Latency | None:
+    def __call__(self) -> Latency:
         return self._latency
 
     @functools.cached_property
-    def _latency(self) -> Latency | None:
+    def _latency(self) -> Latency:
         graph, runs = self._graph, [(self._graph, dict(zip(self._graph.inputs, self._inputs)))]
         with contextlib.suppress(QuantizeError), eager_mode():
             runs += _float_run(self._program, graph, self._inputs)
-        try:
-            ours, *theirs = _seconds(runs)
-        except RuntimeFailure:  # Such as for a divisor of zero, where there were no samples.
-            return None
+        ours, *theirs = _seconds(runs)
         is_slower = bool(theirs) and ours > max(_SLOWER * theirs[0], theirs[0] + _LEAST_SECONDS)
         slowest = _slowest(*runs[0]) if is_slower else ()
         return Latency(1000 * ours, 1000 * theirs[0] if theirs else None, slowest)

@@ -89,10 +89,9 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
 
     content = flatbuffer.encode(graph)
     gaps = [checking.check(content, graph, run, qmodel.examples) for run in simulators]
-    footprint = None
+    values, footprint = simulators[0].values, None
+    sample = [x.encode(values[t.name].numpy()) for x, t in zip(graph.inputs, plan.inputs)]
     if not program.signatures:
-        values = simulators[0].values
-        sample = [x.encode(values[t.name].numpy()) for x, t in zip(graph.inputs, plan.inputs)]
         target = TARGETS[plan.settings.target]
         graph, footprint = scheduling.schedule(graph, target, options.max_arena, sample)
     content = metadata.encode(graph, program, described)  # With the signatures apart.

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import pathlib
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from graph_transforms.files import PathLike, user_path, write_atomically
@@ -15,7 +16,7 @@ from quantize.inspection import diagnosis
 from quantize.inspection.file_accuracy import is_users_choice, measure_file
 from quantize.inspection.timing import Timer
 from quantize.litert import c_array as c_source
-from quantize.litert.building import build
+from quantize.litert.building import BuiltFile, build
 from quantize.litert.checking import KernelFault
 from quantize.litert.report import ExportReport
 from quantize.simulation.model import QuantizedModel
@@ -46,6 +47,10 @@ def export(
     files = [_writable(given) for given in (path, c_array) if given is not None]
     if len({file.resolve() for file in files}) < len(files):
         raise ExportError(f"c_array is {files[0]}, the model's own path. Give it another.")
+    if source := next(filter(qmodel.program.origin.is_at, files), None):
+        raise ExportError(
+            f"{source} is the float model, which export would destroy. Give another name."
+        )
     options = {
         "input_type": input_type,
         "output_type": output_type,
@@ -55,37 +60,36 @@ def export(
         "normalization": normalization,
         "max_arena": max_arena,
     }
-    if source := next(filter(qmodel.program.origin.is_at, files), None):
-        raise ExportError(
-            f"{source} is the float model, which export would destroy. Give another name."
-        )
     try:
         built = build(qmodel, **options)
     except KernelFault as fault:
         remedy = diagnosis.way_around(qmodel, fault.layer, options) if fault.layer else ""
         raise ExportError(f"{fault}{remedy}") from None
-    content, report = built.content, built.report
-    try:
-        accuracy = measure_file(qmodel, content)
-    except ModelError as error:
-        raise ExportError(
-            f"The file fails on the samples, so it was not written. {error}"
-        ) from None
-    if accuracy and accuracy.is_far() and not allow_inaccurate and not is_users_choice(qmodel):
-        raise ExportError(diagnosis.refusal(qmodel, content, accuracy, options))
-    report = dataclasses.replace(
-        report, path=os.fspath(path), accuracy=accuracy, timer=Timer(qmodel, built.graph)
-    )
-    if accuracy and (complaint := accuracy.complaint()):
-        warning = f"{complaint} `quantize.compare` shows which layers the error comes from."
-        warnings.warn(warning, stacklevel=2)
-        report = dataclasses.replace(report, notes=(f"warning: {warning}", *report.notes))
+    report = _judged(qmodel, built, options, allow_inaccurate)
     for file in reversed(files):
         if file is files[0] and file.suffix.lower() not in c_source.SUFFIXES:
-            write_atomically(file, content)
+            write_atomically(file, built.content)
         else:
             write_atomically(file, c_source.file_text(built, file))
-    return report
+    return dataclasses.replace(report, path=os.fspath(path), timer=Timer(qmodel.program, built))
+
+
+def _judged(
+    qmodel: QuantizedModel, built: BuiltFile, options: Mapping[str, Any], allow_inaccurate: bool
+) -> ExportReport:
+    """Measures the file. One that is far from float is refused, unless the user answers for it."""
+    try:
+        accuracy = measure_file(qmodel, built.content)
+    except ModelError as error:
+        raise ExportError(f"The file fails on a sample, so it was not written. {error}") from None
+    if accuracy and accuracy.is_far() and not allow_inaccurate and not is_users_choice(qmodel):
+        raise ExportError(diagnosis.refusal(qmodel, built.content, accuracy, options))
+    notes = built.report.notes
+    if accuracy and (complaint := accuracy.complaint()):
+        warning = f"{complaint} `quantize.compare` shows which layers the error comes from."
+        warnings.warn(warning, stacklevel=4)
+        notes = (f"warning: {warning}", *notes)
+    return dataclasses.replace(built.report, accuracy=accuracy, notes=notes)
 
 
 def _writable(path: PathLike) -> pathlib.Path:

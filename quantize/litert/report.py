@@ -54,9 +54,7 @@ class ExportReport:
     oldest_release: Release | None = None  # Every later one runs the file too. For LiteRT only.
     footprint: Footprint | None = None  # RAM and arithmetic. None if there are several signatures.
     # Times the file on its first call, so that an export whose report is not read does not wait.
-    timer: Callable[[], Latency | None] | None = dataclasses.field(
-        default=None, repr=False, compare=False
-    )
+    timer: Callable[[], Latency] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def latency(self) -> Latency | None:

@@ -201,10 +201,10 @@ class CheckTest(tf.test.TestCase, parameterized.TestCase):
     def test_catches_wrong_weights(self, rules, dtype, message):
         qmodel, encode = prepare(two_heads()[0], X, rules=rules), flatbuffer.encode
 
-        def corrupt(graph):
+        def corrupt(graph, *rest):
             for weights in (x for x in graph.tensors if (x.dtype, x.shape) == (dtype, (3, 4))):
                 weights.data = np.roll(weights.data, 4)
-            return encode(graph)
+            return encode(graph, *rest)
 
         self.enter_context(mock.patch.object(flatbuffer, "encode", corrupt))
         with self.assertRaisesRegex(quantize.ExportError, message):

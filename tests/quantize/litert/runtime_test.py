@@ -21,17 +21,17 @@ class RuntimeTest(tf.test.TestCase):
         """Has every file changed at the operators with this code, as a fault of ours might."""
         encode = flatbuffer.encode
 
-        def spoilt(graph):
+        def spoilt(graph, *rest):
             graph = graph.copy()
             for op in (op for op in graph.operators if op.code == code):
                 change(op)
-            return encode(graph)
+            return encode(graph, *rest)
 
         return mock.patch.object(flatbuffer, "encode", spoilt)
 
     def test_an_abort_is_an_error_that_names_the_layer(self):
-        def coarsen(op):  # The kernel asserts that a scale is under 1.
-            op.inputs = [op.inputs[0], op.inputs[1].like("coarse", scale=np.float32([300]))]
+        def coarsen(op):  # The kernel asserts that a scale is positive.
+            op.inputs = [op.inputs[0], op.inputs[1].like("coarse", scale=np.float32([0]))]
 
         qmodel = prepare(lambda x: tf.greater(x, 0.5, name="over"), normal(20, 4))
         message = "(?s)cannot run the file at 'over'.*crashed"
