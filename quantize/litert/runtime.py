@@ -70,6 +70,7 @@ class _Child:
             raise
 
     def stop(self) -> None:
+        atexit.unregister(self.stop)
         if self._parent == os.getpid():
             self._process.kill()
             with contextlib.suppress(OSError), self._process, self._log:
