@@ -57,6 +57,11 @@ def is_available(runtime):
     return _install(runtime)
 
 
+def available(test, names):
+    """Returns those of some runtimes that are there, and skips a test if none is."""
+    return list(filter(is_available, names)) or test.skipTest(f"None of {names} is available.")
+
+
 @functools.cache
 def _install(wheel):
     if not (_CACHE / wheel).exists():

@@ -126,7 +126,7 @@ def _upsampling(root: Node, b: Builder) -> Claim | None:
         return None
     channels = 1 if 3 in counts else 3
     factors = [counts.get(axis, 1) for axis in (1, 2, 3) if axis != channels]
-    if "RESIZE_NEAREST_NEIGHBOR" in b.target.objections and factors not in ([2, 2], [4, 4], [8, 8]):
+    if not b.target.resizes_freely and factors not in ([2, 2], [4, 4], [8, 8]):
         return None
 
     def lower(_: Node, b: Builder) -> Tensor:

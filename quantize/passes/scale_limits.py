@@ -7,11 +7,13 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from quantize.errors import UnsupportedError
 from quantize.ir.expressions import Evaluator, Expr
 from quantize.ir.ops import Op
 from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS
 from quantize.simulation.quantizers import Grids
+from quantize.targets import TARGETS
 
 MAX_ROUNDS = 32
 # How far inside the kernels' limits scales start, so that training has room to move them.
@@ -34,7 +36,7 @@ def within_limits(plan: Plan, bounds: np.ndarray, evaluate: Evaluator, margin: f
         scales[number] = scale
         return True
 
-    def mend(op: Op) -> bool:
+    def widen_for(op: Op) -> bool:
         kernel = KERNELS[op.kernel]
         inputs = [plan.range_numbers[x.name] for x in op.tensors if x.is_real]
         least_span = kernel.input_spans[0] * margin
@@ -58,8 +60,15 @@ def within_limits(plan: Plan, bounds: np.ndarray, evaluate: Evaluator, margin: f
         return any(changes)
 
     for _ in range(MAX_ROUNDS):
-        if not sum(map(mend, plan.ops)):
+        if not sum(map(widen_for, plan.ops)):
             break
+    target = TARGETS[plan.settings.target]
+    if scales.max(initial=0) >= target.max_scale:
+        number = scales.argmax()
+        raise UnsupportedError(
+            f"The values of {plan.ranges[number].name!r} reach {abs(bounds[number]).max():.2g}, and "
+            f"{target.name} takes no scale above {target.max_scale:.2g}. Scale the model's inputs down."
+        )
     widened = np.stack([grids.low, grids.high], 1) * (scales / before)[:, None]
     return np.where((scales > before)[:, None], widened, bounds).astype(np.float32)
 

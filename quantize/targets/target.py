@@ -92,6 +92,8 @@ class Target:
     pads_batches_with_zero_point: bool = True  # Else SPACE_TO_BATCH_ND pads with code 0.
     max_mean_axis: float = math.inf  # The longest axis that MEAN reduces.
     max_rank: float = math.inf
+    max_scale: float = math.inf
+    resizes_freely: bool = True  # Else repetition is a resize only where both axes grow alike.
 
     # For each kernel, why the runtime cannot run a use of it, or None if it can.
     objections: Mapping[str, Callable[[Op], str | None]] = field(default_factory=dict)

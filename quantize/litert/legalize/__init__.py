@@ -22,7 +22,7 @@ def legalize(graph: FileGraph, target: str) -> None:
         legalizer = _Legalizer(TARGETS[target])
         for op in subgraph.operators:
             legalizer.add(op)
-        subgraph.operators = legalizer.needed_for(subgraph.outputs)
+        legalizer.finish(subgraph)
 
 
 def record_oldest_release(graph: FileGraph, target: str) -> Release | None:
@@ -60,13 +60,19 @@ class _Legalizer:
             self._reshaped[op.outputs[0]] = op.inputs[0]
         self._operators.append(op)
 
-    def needed_for(self, outputs: list[FileTensor]) -> list[Operator]:
-        """Leaves out the reshapes that rewrites have read past."""
-        uses = collections.Counter([*outputs, *(x for op in self._operators for x in op.inputs)])
+    def finish(self, graph: FileGraph) -> None:
+        """Gives the graph the new operators, less the reshapes that rewrites have read past."""
+        uses = collections.Counter(
+            [*graph.outputs, *(x for op in self._operators for x in op.inputs)]
+        )
         kept = []
         for op in reversed(self._operators):
             if op.code == "RESHAPE" and not uses[op.outputs[0]]:
                 uses.subtract(op.inputs)
             else:
                 kept.append(op)
-        return kept[::-1]
+        graph.operators = kept[::-1]
+        for name, tensor in graph.simulated.items():
+            # The check of the file finds the same codes there.
+            while not uses[tensor] and tensor in self._reshaped:
+                graph.simulated[name] = tensor = self._reshaped[tensor]

@@ -10,7 +10,14 @@ import numpy as np
 from graph_transforms.attributes import Shape
 from quantize.ir.builder import Declined
 from quantize.kernels import KERNELS, kernels_where
-from quantize.litert.legalize.builder import FileBuilder, fixed, merged, rewrite, values_of
+from quantize.litert.legalize.builder import (
+    FileBuilder,
+    fixed,
+    merged,
+    rewrite,
+    values_of,
+    with_size,
+)
 from quantize.litert.legalize.layers import dense_on_rows
 from quantize.litert.operators import FileTensor, Operator
 
@@ -40,10 +47,6 @@ def _around(shape: Shape, axis: int) -> Shape:
     return 1, merged(shape[:axis]), shape[axis], merged(shape[axis + 1 :])
 
 
-def _with_size(shape: Shape, axis: int, size: int | None) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
 def _aligned(x: FileTensor, rank: int) -> Shape:
     return (1,) * (rank - len(x.shape)) + x.signature
 
@@ -54,7 +57,7 @@ def _broadcast(b: FileBuilder, x: FileTensor, old: Shape, new: Shape) -> FileTen
         return x.like(x.name, shape=data.shape, data=data)
     for axis, size in enumerate(new):
         if old[axis] != size:
-            x, old = b.reshape(x, _around(old, axis)), _with_size(old, axis, size)
+            x, old = b.reshape(x, _around(old, axis)), with_size(old, axis, size)
             x = b.emit(
                 "BROADCAST_TO", [x, fixed(_around(old, axis))], b.tensor(x, _around(old, axis))
             )
@@ -133,7 +136,7 @@ def _reduction(b: FileBuilder, op: Operator) -> None:
     inner = [axis for axis in range(first, op.rank) if axis not in axes]
     x = _permuted(b, x, shape, [*range(first), *axes, *inner])
     sizes = (1, *_collapsed(shape, [range(first), axes, inner]))
-    result = b.tensor(y, _with_size(sizes, 2, 1))
+    result = b.tensor(y, with_size(sizes, 2, 1))
     b.finish(b.repeat(op, [b.reshape(x, sizes), [2]], result, keep_dims=True), y)
 
 
@@ -179,8 +182,23 @@ def _gather(b: FileBuilder, op: Operator) -> None:
     leading = [merged(shape[:batch])] * bool(batch)
     sizes = (*leading, merged(shape[batch:axis]), shape[axis], merged(shape[axis + 1 :]))
     inputs = [b.reshape(x, sizes), b.reshape(indices, [*leading, count])]
-    result = b.tensor(y, _with_size(sizes, len(sizes) - 2, count))
+    result = b.tensor(y, with_size(sizes, len(sizes) - 2, count))
     b.finish(b.repeat(op, inputs, result, axis=len(sizes) - 2, batch_dims=len(leading)), y)
+
+
+@rewrite
+def gather_on_first_axis(b: FileBuilder, op: Operator) -> None:
+    (x, indices), (y,) = op.inputs, op.outputs
+    axis, batch, shape = op.attrs["axis"], op.attrs["batch_dims"], x.signature
+    sizes = _collapsed(
+        shape, [range(batch), range(batch, axis), [axis], range(axis + 1, len(shape))]
+    )
+    samples, before, places, after = sizes
+    count, rest = merged(indices.signature[batch:]), merged([before, after])
+    rows = b.reshape(_permuted(b, x, sizes, [0, 2, 1, 3]), [samples, places, rest])
+    inputs = [rows, b.reshape(indices, [samples, count])]
+    picked = b.repeat(op, inputs, b.tensor(y, (samples, count, rest)), axis=1, batch_dims=1)
+    b.finish(_permuted(b, picked, (samples, count, before, after), [0, 2, 1, 3]), y)
 
 
 def _kept_places(op: Operator) -> list[range]:
@@ -206,7 +224,7 @@ def slice_each_axis(b: FileBuilder, op: Operator) -> None:
         if kept == range(op.inputs[0].shape[axis]):
             continue
         fixed([shape[axis]])
-        x, shape = b.reshape(x, _around(shape, axis)), _with_size(shape, axis, len(kept))
+        x, shape = b.reshape(x, _around(shape, axis)), with_size(shape, axis, len(kept))
         bounds = [[0, 0, kept.start, 0], [0, 0, max(kept.stop, 0), 0], [1, 1, kept.step, 1]]
         masks = {"begin_mask": 0b1011, "end_mask": 0b1011 if kept.stop >= 0 else 0b1111}
         x = b.emit("STRIDED_SLICE", [x, *bounds], b.tensor(x, _around(shape, axis)), **masks)
@@ -221,7 +239,7 @@ def _each_axis(b: FileBuilder, op: Operator) -> None:
         if entry != neutral:
             x, shape = (
                 b.reshape(x, _around(shape, axis)),
-                _with_size(shape, axis, y.signature[axis]),
+                with_size(shape, axis, y.signature[axis]),
             )
             inputs = [x, [neutral, neutral, entry, neutral], *rest]
             x = b.repeat(op, inputs, b.tensor(y, _around(shape, axis)))

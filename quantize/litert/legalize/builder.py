@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from graph_transforms import shapes
 from graph_transforms.attributes import Shape
 from quantize.ir.builder import Declined
 from quantize.litert.operators import FileTensor, Operator, constant
 
 Rewrite = Callable[["FileBuilder", Operator], None]
 REWRITES: dict[str, Rewrite] = {}
+_MAX_JOINED = 10  # The most inputs that every runtime concatenates.
 _OPEN = "its sizes are open; give them in `input_shapes`, and a `batch_size`"
 
 
@@ -23,7 +24,11 @@ def rewrite(function: Rewrite) -> Rewrite:
 
 
 def merged(sizes: Iterable[int | None]) -> int | None:
-    return math.prod(sizes) if None not in (sizes := list(sizes)) else None  # type: ignore[arg-type]
+    return shapes.element_count(tuple(sizes))
+
+
+def with_size(shape: Shape, axis: int, size: int | None) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def fixed(sizes: Iterable[int | None]) -> list[int]:
@@ -92,6 +97,16 @@ class FileBuilder:
             last.outputs = [y]
         else:
             self.copy(x, y)
+
+    def concatenate(self, parts: Sequence[FileTensor], axis: int) -> FileTensor:
+        if len(parts) > _MAX_JOINED:
+            starts = range(0, len(parts), _MAX_JOINED)
+            runs = [self.concatenate(parts[i : i + _MAX_JOINED], axis) for i in starts]
+            return self.concatenate(runs, axis)
+        if len(parts) == 1:
+            return parts[0]
+        shape = with_size(parts[0].signature, axis, sum(x.shape[axis] for x in parts))
+        return self.emit("CONCATENATION", parts, self.tensor(parts[0], shape), axis=axis)
 
     def codes(self, x: FileTensor) -> FileTensor:
         """Returns a tensor's codes as plain int32."""

@@ -29,7 +29,7 @@ def quantize_from_int32(b: FileBuilder, op: Operator) -> None:
 def on_int32_codes(b: FileBuilder, op: Operator) -> None:
     """Suits kernels whose operands share one scale, as the order of codes is that of values."""
     (y,) = op.outputs
-    inputs = [b.codes(x) if x.is_quantized else x for x in op.inputs]
+    inputs = [b.codes(x) if x.dtype in ("int8", "uint8", "int16") else x for x in op.inputs]
     if y.is_quantized:
         result = b.tensor(y, dtype="int32", scale=None, zero_point=0)
         b.emit("CAST", [b.repeat(op, inputs, result)], y)

@@ -10,7 +10,6 @@ from quantize.kernels.convolution import same_padding
 from quantize.litert.legalize.builder import FileBuilder, fixed, merged, rewrite, values_of
 from quantize.litert.operators import FileTensor, Operator
 
-_MAX_JOINED = 10  # The most inputs that every runtime concatenates.
 _POINTWISE = {
     **dict.fromkeys(["stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"], 1),
     "padding": "VALID",
@@ -53,17 +52,7 @@ def convolution_for_each_group(b: FileBuilder, op: Operator) -> None:
     for i, part in enumerate(parts):
         stored = [_channels(t, slice(i * width, (i + 1) * width)) for t in (weights, bias)]
         parts[i] = b.repeat(op, [part, *stored], b.tensor(y, (*leading, width)), groups=1)
-    while len(parts) > 1:
-        runs = [parts[i : i + _MAX_JOINED] for i in range(0, len(parts), _MAX_JOINED)]
-        parts = [
-            b.emit(
-                "CONCATENATION", run, b.tensor(y, (*leading, sum(t.shape[3] for t in run))), axis=3
-            )
-            if len(run) > 1
-            else run[0]
-            for run in runs
-        ]
-    b.finish(parts[0], y)
+    b.finish(b.concatenate(parts, 3), y)
 
 
 @rewrite
@@ -99,6 +88,18 @@ def activation_apart(b: FileBuilder, op: Operator) -> None:
     assert op.activation
     result = b.repeat(Operator(op.code, [], [], op.attrs), op.inputs, b.tensor(y))
     b.emit(op.activation, [result], y)
+
+
+@rewrite
+def rows_in_parts(b: FileBuilder, op: Operator) -> None:
+    """Runs a kernel that works along the last axis on each half of the rows."""
+    (x,), (y,) = op.inputs, op.outputs
+    rows, depth = fixed([merged(x.signature[:-1]), x.signature[-1]])
+    flat, parts = b.reshape(x, [rows, depth]), []
+    for start, count in ((0, rows // 2), (rows // 2, rows - rows // 2)):
+        part = b.emit("SLICE", [flat, [start, 0], [count, depth]], b.tensor(x, (count, depth)))
+        parts.append(b.repeat(op, [part], b.tensor(y, (count, depth))))
+    b.finish(b.concatenate(parts, 0), y)
 
 
 @rewrite

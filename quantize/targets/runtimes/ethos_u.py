@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from quantize.targets.runtimes import tflite_micro
@@ -93,6 +94,12 @@ def _strides_outside_image(op: Operator) -> bool:
 
 
 _DEFECTS = (
+    Defect(
+        "a softmax has fewer than 65,536 rows",
+        names("SOFTMAX"),
+        lambda op: math.prod(op.inputs[0].shape[:-1]) >= 2**16,
+        "rows_in_parts",
+    ),
     Defect("most operators take at most four axes", None, has_many_axes, "fewer_axes"),
     Defect(
         "a slice has strides over height and width only",
@@ -122,6 +129,8 @@ TARGET = Target(
     slices_backwards=False,
     max_mean_axis=4095,
     max_rank=6,
+    max_scale=2.0**31,
+    resizes_freely=False,
     objections={
         "CONV_2D": _stride,
         "DEPTHWISE_CONV_2D": _stride,

@@ -46,8 +46,7 @@ _RELEASES = (
 
 def _compares_inexactly(op: Operator) -> bool:
     """The kernel shifts codes up by 8 bits and multiplies them by their scale, if that is < 1."""
-    x = op.inputs[0]
-    return x.is_quantized and (op.is_wide or not 2**-7 <= x.scale[0] < 1)
+    return op.is_wide or any(x.is_quantized and not 2**-7 <= x.scale[0] < 1 for x in op.inputs)
 
 
 def _skips_last_inputs(op: Operator) -> bool:

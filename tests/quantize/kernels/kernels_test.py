@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import OpResolverType
 
 import quantize
 from quantize.kernels import KERNELS
-from tests import devices
+from tests import devices, runtimes
 from tests.oracles import File, sqnr, steps_apart
 from tests.quantize import layer_cases
 from tests.quantize.kernel_cases import CASES
@@ -26,6 +26,10 @@ LACKING = {
         *("slice_backwards", "gather_table", "gather_nd", "space_to_batch"),
         *("cache_write", "resize_nearest_odd", "resize_odd"),
         *("buckets", "cast_back", "reverse_sequence", "to_bytes", "to_integers"),
+    },
+    "ethos-u85": {
+        *("argmin", "top_k", "slice_backwards", "gather_nd", "resize_odd", "space_to_batch"),
+        *("cache_write", "indices"),
     },
 }
 
@@ -74,21 +78,42 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
         file, samples = exported(name, **options)[1], CASES[name].samples()
         self.assertCloseToFloat(name, file)
         wanted = file(*samples, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
-        actual = devices.run_on_micro(file, *samples)
-        if "RSQRT" in file.ops:  # It computes the root that LiteRT interpolates.
-            self.assertGreater(sqnr(wanted, actual), 40)
-        else:
-            self.assertLess(steps_apart(file, actual, wanted), 0.25)
+        builds = filter(runtimes.is_available, runtimes.BUILDS)
+        on_builds = (runtimes.run_on(build, file, *samples) for build in builds)
+        for actual in (devices.run_on_micro(file, *samples), *on_builds):
+            if "RSQRT" in file.ops:  # It computes the root that LiteRT interpolates.
+                self.assertGreater(sqnr(wanted, actual), 40)
+            else:
+                self.assertLess(steps_apart(file, actual, wanted), 0.25)
+
+    @pytest.mark.slow
+    @parameterized.product(name=list(CASES), bits=[8, 16])
+    def test_older_litert(self, name, bits):
+        file = default_file(name)[0] if bits == 8 else exported(name, activation_bits=16)[1]
+        samples = CASES[name].samples()
+        wanted = CASES[name].function(*map(tf.constant, samples))
+        least = min(sqnr(wanted, file(*samples)) - 2, 45)
+        self.assertEqual(file.report.min_runtime_version, "2.14.0")
+        for wheel in runtimes.available(self, runtimes.WHEELS):
+            self.assertGreater(sqnr(wanted, runtimes.run_on(wheel, file, *samples)), least, wheel)
+
+    def assertRunsOnNpu(self, name, target):
+        if name in LACKING[target]:
+            with self.assertRaisesRegex(quantize.UnsupportedError, target):
+                exported(name, target=target)
+            return
+        file = exported(name, target=target)[1]
+        self.assertCloseToFloat(name, file)
+        self.assertEmpty(devices.ops_left_on_cpu(file, target))
 
     @parameterized.named_parameters(NAMED)
     def test_ethos_u(self, name):
-        if name in LACKING["ethos-u"]:
-            with self.assertRaisesRegex(quantize.UnsupportedError, "ethos-u"):
-                exported(name, target="ethos-u")
-            return
-        file = exported(name, target="ethos-u")[1]
-        self.assertCloseToFloat(name, file)
-        self.assertEmpty(devices.ops_left_on_cpu(file))
+        self.assertRunsOnNpu(name, "ethos-u")
+
+    @pytest.mark.slow
+    @parameterized.named_parameters(NAMED)
+    def test_ethos_u85(self, name):
+        self.assertRunsOnNpu(name, "ethos-u85")
 
     def test_every_row_has_a_case(self):
         written = {op for name in CASES for op in default_file(name)[0].ops}
