@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework import variable_pb2
 
 from graph_transforms.checkpoints import checkpoint_keys, read_tensors
 from graph_transforms.files import read_message
 from graph_transforms.graph import Graph, parse_input
+from quantize import tf_internals
 from quantize.errors import ModelError
 from quantize.ir.program import Variable
 from quantize.sources.source import Source
@@ -47,7 +47,7 @@ def saver_keys(meta: Any) -> dict[str, str]:
 
 def trainable_nodes(meta: Any) -> set[str]:
     entries = meta.collection_def[tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES].bytes_list.value
-    names = (variable_pb2.VariableDef.FromString(entry).variable_name for entry in entries)
+    names = (tf_internals.VariableDef.FromString(entry).variable_name for entry in entries)
     return {parse_input(name)[0] for name in names}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from quantize import tf_internals
 from quantize.errors import ModelError
 from quantize.sources import keras_layers
 
@@ -22,7 +23,7 @@ Undo = contextlib.ExitStack
 def unwrap(model: Any) -> Undo:
     """Returns a context whose end puts the model's layers back."""
     with Undo() as undo:
-        for layer in keras_layers.all_layers(keras_layers.outermost_layers(model)):
+        for layer in tf_internals.all_layers(keras_layers.outermost_layers(model)):
             kinds = {
                 kind.__name__
                 for kind in type(layer).__mro__
@@ -126,8 +127,12 @@ def _float_weights(layer: Any) -> dict[str, Any]:
     if mode == "float8":  # Only its arithmetic is in 8 bits.
         return {}
     is_untied = not getattr(layer, "tie_weights", True)
-    if mode != "int8" and not is_untied and hasattr(layer, "_quantized_weight"):
-        return {f"_{name}": layer._quantized_weight().dequantize("float32")}
+    if (
+        mode != "int8"
+        and not is_untied
+        and (real := tf_internals.dequantized_weight(layer)) is not None
+    ):
+        return {f"_{name}": real}
     if mode != "int8":
         raise ModelError(
             f"The layer {layer.name!r} was quantized by Keras to {mode}, which cannot be undone "

@@ -10,15 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.saved_model import save_context
 
+from quantize import tf_internals
 from quantize.sources.tracing import Description, node_name
 
-# What a call leaves on a layer.
-_PER_CALL = ("_losses", "_loss_ids", "_losses_override", "_updates", "_saved_model_inputs_spec")
-# With these on, a machine with a GPU would trace a recurrent layer as one cuDNN op.
-_CUDNN_SWITCHES = ("use_cudnn", "_could_use_gpu_kernel")
-_ABSENT = object()
 TRAINING_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
 
@@ -47,10 +42,6 @@ def outermost_layers(model: Any) -> list[Any]:
         seen.update(new)
         pending += new.values()
     return layers
-
-
-def all_layers(models: Sequence[Any]) -> list[Any]:
-    return list({id(x): x for model in models for x in model._flatten_layers()}.values())
 
 
 def _parts(item: Any, is_model: bool) -> Sequence[Any]:
@@ -88,8 +79,8 @@ def describe_variables(models: Sequence[Any]) -> list[Description]:
         trainable = {id(variable) for variable in model.trainable_variables}
         seeds = {
             id(generator.state): f"{layer.name}/seed"
-            for layer in model._flatten_layers()
-            for generator in getattr(layer, "_seed_generators", ())
+            for layer in tf_internals.all_layers([model])
+            for generator in tf_internals.seed_generators(layer)
         }
         for variable in model.variables:
             is_keras_3 = hasattr(variable, "path")
@@ -104,39 +95,18 @@ def describe_variables(models: Sequence[Any]) -> list[Description]:
 @contextlib.contextmanager
 def tracing(models: Sequence[Any]) -> Iterator[None]:
     """Traces layers under their own names, and then restores their losses and seed counters."""
-    layers = all_layers(models)
-    saved = []
-    for layer in layers:
-        for owner, keys in (
-            (layer, (*_PER_CALL, *_CUDNN_SWITCHES)),
-            (getattr(layer, "_thread_local", None), ("_eager_losses",)),
-            (getattr(layer, "_random_generator", None), ("_seed",)),
-        ):
-            state = getattr(owner, "__dict__", {})
-            for key in keys:
-                value = state.get(key, _ABSENT)
-                saved.append((state, key, value))
-                if key in _CUDNN_SWITCHES and value is not _ABSENT:
-                    state[key] = False
-                elif isinstance(value, list | set):
-                    state[key] = list(value) if isinstance(value, list) else set(value)
+    layers = tf_internals.all_layers(models)
     outermost = models[0].name if len(models) == 1 and len(layers) > 1 else None
-    try:
-        with _exact_scopes({layer.name for layer in layers}, outermost), _one_replica(models):
-            yield
-    finally:
-        for state, key, value in saved:
-            if value is _ABSENT:
-                state.pop(key, None)
-            else:
-                state[key] = value
+    scopes = _exact_scopes({layer.name for layer in layers}, outermost)
+    with tf_internals.calls_leaving_no_trace(layers), scopes, _one_replica(models):
+        yield
 
 
 def _one_replica(models: Sequence[Any]) -> Any:
     """Makes distributed variables act as plain ones, as they do while a model is saved."""
     variables = (variable for variable, *_ in describe_variables(models))
     if any(isinstance(variable, tf.distribute.DistributedValues) for variable in variables):
-        return save_context.save_context(tf.saved_model.SaveOptions())
+        return tf_internals.save_context(tf.saved_model.SaveOptions())
     return contextlib.nullcontext()
 
 
@@ -157,7 +127,7 @@ def _exact_scopes(names: set[str], outermost: str | None) -> Iterator[None]:
             return numbered(f"{node_name(name.rstrip('/'))}/")
         path = f"{outer}/{name}" if outer else name
         # An op may open a scope that is named as a layer is, such as "add"; those need numbers.
-        if name in names and path not in graph._nodes_by_name:
+        if name in names and not tf_internals.has_node(graph, path):
             graph.unique_name(name)
             return numbered(f"{path}/")
         return numbered(name)

@@ -16,6 +16,7 @@ from graph_transforms.duplicates import merge_duplicates
 from graph_transforms.errors import GraphError, suggestion
 from graph_transforms.graph import Graph
 from graph_transforms.shapes import infer
+from quantize import tf_internals
 from quantize.errors import ModelError
 from quantize.ir.program import Port, Program, State, Training
 from quantize.litert.decoding import DecodedFile, is_tflite
@@ -112,7 +113,7 @@ def check_keywords(function: str, keywords: Iterable[str]) -> None:
 def _names(given: Any) -> list[str]:
     items = [given] if isinstance(given, str) or hasattr(given, "name") else given or ()
     # A Keras tensor has no name in the traced graph, but its layer has.
-    named = (getattr(item, "_keras_history", [item])[0] for item in items)
+    named = (tf_internals.layer_of(item) for item in items)
     return [item if isinstance(item, str) else item.name for item in named]
 
 

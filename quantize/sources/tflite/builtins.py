@@ -13,6 +13,7 @@ import tensorflow as tf
 from flatbuffers import flexbuffers
 
 from graph_transforms import attributes
+from quantize import tf_internals
 from quantize.kernels import KERNELS
 from quantize.sources.custom_ops import DETECTION
 
@@ -109,12 +110,6 @@ def _lstm(
     return y if time_major else tf.transpose(y, [1, 0, 2])
 
 
-def _update_slice(x: tf.Tensor, update: tf.Tensor, starts: tf.Tensor) -> tf.Tensor:
-    from tensorflow.compiler.tf2xla.python import xla
-
-    return xla.dynamic_update_slice(x, update, starts)
-
-
 def _suppress(boxes: Any, scores: Any, count: Any, overlap: Any, least: Any, *sigma: Any) -> Any:
     native = tf.raw_ops.NonMaxSuppressionV5 if sigma else tf.raw_ops.NonMaxSuppressionV4
     limits = {"iou_threshold": overlap, "score_threshold": least}
@@ -169,7 +164,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "CONV_3D_TRANSPOSE": _conv_3d_transpose,
     "COS": tf.cos,
     "DIV": lambda x, y: tf.realdiv(x, y) if x.dtype.is_floating else tf.truncatediv(x, y),
-    "DYNAMIC_UPDATE_SLICE": _update_slice,
+    "DYNAMIC_UPDATE_SLICE": tf_internals.dynamic_update_slice,
     "EMBEDDING_LOOKUP": lambda ids, table: tf.gather(table, ids),
     "FILL": tf.fill,
     "FLOOR": tf.floor,
