@@ -55,6 +55,10 @@ class _Assembler:
         if KERNELS[op.kernel].written_as == "":
             self.tensors[op.outputs[0].name] = self.tensors[op.tensors[0].name]
             return
+        if op.kernel == "RESHAPE" and not op.tensors:  # A constant output, or an initial state.
+            stored = self.activation(op.outputs[0])
+            stored.data = stored.encode(self.simulator.values[op.outputs[0].name].numpy())
+            return
         inputs = [self._operand(op, slot) for slot in range(len(op.inputs))]
         outputs = [self.activation(tensor) for tensor in op.outputs]
         if op.kernel == "LOOKUP":
