@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from graph_transforms import attributes, cutting, editing, rewriting, signatures
 from graph_transforms.errors import GraphError
-from graph_transforms.graph import Graph, Node, Value, reachable
+from graph_transforms.graph import Graph, Value, reachable
 from graph_transforms.registry import Context, register
 
 

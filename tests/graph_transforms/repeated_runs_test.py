@@ -48,7 +48,9 @@ class RepeatedRunsTest(support.TransformTest, parameterized.TestCase):
         graph_def = build(lambda x: tf.raw_ops.Select(condition=False, x=tf.exp(x), y=-x))
         self.assertNoCommonElements(ops(self.check(graph_def, "fold_constants")), ["Select", "Exp"])
 
-    @pytest.mark.slow
+
+@pytest.mark.slow
+class PublishedGraphsTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.parameters(*FROZEN)
     def test_eight_bit_recipe_on_a_published_graph(self, name):
         if not (MODELS / name).exists():

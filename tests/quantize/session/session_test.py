@@ -225,6 +225,16 @@ class TrainingTest(tf.test.TestCase, parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "Igamma"):
             script.export()
 
+    @parameterized.parameters(tf.nn.silu, lambda x: tf.cumsum(x, 3))
+    def test_ops_that_lowering_rewrites_are_quantized(self, function):
+        def network(x, training):
+            return models.head(function(models.conv(x, "first", 4, activation=None)))
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "These ops stay float")
+            script = evaluated(network, trained(network, 2).save())
+        self.assertGreater(sqnr(script(), script.export()(IMAGES)[0]), 30)
+
     def test_a_layer_in_a_loop_is_reported(self):
         def looped(x, training):
             x, w = models.dense(models.flatten(x), "first", 4), models.weights([4, 4])
