@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from graph_transforms import collector
 from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.graph import Graph, GraphDef, Value
 from graph_transforms.shapes import infer
+from quantize import tf_internals
 from quantize.ir.expressions import ELEMENTWISE
 
 _AXIS_SLOTS = {"Split": 0, "SplitV": 2}
@@ -40,8 +40,7 @@ def import_graph(graph_def: GraphDef, feeds: Mapping[str, tf.Tensor]) -> tf.Grap
     """Adds nodes to the default graph under their own names, and returns that graph."""
     # The runtime looks for the bodies of loops and branches here, where importing leaves none.
     for function in graph_def.library.function:
-        if not context.context().has_function(function.signature.name):
-            context.context().add_function_def(function)
+        tf_internals.register_function(function)
     tf.graph_util.import_graph_def(graph_def, dict(feeds), name="")
     return tf.compat.v1.get_default_graph()
 
