@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from graph_transforms.attributes import AttrValue, Shape, shape_tuple
 from graph_transforms.graph import Graph, Node, Value
+from quantize import tf_internals
 
 Slot = tuple[tf.Operation, int]
 
@@ -52,16 +52,6 @@ class LiveNode(Node):
             # Nothing folds a live graph, so axes and paddings may still be arithmetic.
             array = tf.get_static_value(tensor)
         return None if array is None else np.asarray(array)
-
-
-def control_context(op: tf.Operation) -> Any:
-    """Returns the TF1 branch or loop that an op lies in, or None."""
-    return op._get_control_flow_context()
-
-
-def function_library(graph: tf.Graph) -> list[Any]:
-    """Returns the FunctionDefs that a graph holds, without copying its nodes."""
-    return [function.cached_definition for function in graph._functions.values()]
 
 
 def upstream_view(op: tf.Operation, depth: int) -> Node:
@@ -141,7 +131,7 @@ class InputToOps:
 
     def make_wait(self, op: tf.Operation, earlier: Iterable[tf.Operation]) -> None:
         """Makes an op run only after some others, in place."""
-        op._add_control_inputs(list(earlier))
+        tf_internals.add_control_inputs(op, earlier)
         if op.name in self._view.nodes:
             self._stale.append(op)
 
@@ -151,7 +141,7 @@ class InputToOps:
         Collect the uses before building what replaces them, or the new ops would feed themselves.
         """
         for op, slot in uses:
-            op._update_input(slot, tensor)
+            tf_internals.set_input(op, slot, tensor)
             # The view catches up on the next query; walking the graph here would be quadratic.
             if op.name in self._view.nodes:
                 self._stale.append(op)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import ops
 
 from graph_transforms import importing, signatures
 from graph_transforms.attributes import Shape
 from graph_transforms.graph import Graph, GraphDef, Node, Value
+from quantize import tf_internals
 from quantize.kernels.table import RangeRule, row
 from quantize.sources.safety import check_ops
 
@@ -53,7 +53,7 @@ def build(graph: Graph, feeds: Sequence[str], operands: Sequence[Any]) -> list[t
 
 def _stop_at_missing_gradients(graph: Graph) -> None:
     """An op such as Mfcc has no gradient, and TensorFlow raises an error if asked for one."""
-    registered = set(ops.gradient_registry.list())
+    registered = set(tf_internals.gradient_registry.list())
     for node in graph:
         if node.inputs and node.op not in registered:
             dtypes = signatures.output_types(node, graph.library)

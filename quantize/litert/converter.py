@@ -19,6 +19,7 @@ from graph_transforms import attributes, signatures
 from graph_transforms.commands import silenced_stderr
 from graph_transforms.graph import Graph, Node
 from graph_transforms.importing import first_line
+from quantize import tf_internals
 from quantize.data import Samples
 from quantize.errors import ExportError, UnsupportedError
 from quantize.ir.graph import LoweredGraph, listed
@@ -188,7 +189,7 @@ def _convert(op: Op, operands: Sequence[FileTensor]) -> bytes:
         converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
         converter.allow_custom_ops = True
         # A recurrent layer's lists need a batch size. The check notices if it is not one.
-        converter._experimental_default_to_single_batch_in_tensor_list_ops = True
+        tf_internals.assume_one_sample_in_lists(converter)
         try:
             return bytes(converter.convert())
         except Exception as error:  # Its ConverterError is not public, and derives from no other.

@@ -13,9 +13,10 @@ import tensorflow as tf
 from graph_transforms import attributes, control_flow, importing
 from graph_transforms.affine import FUSED_BATCH_NORMS
 from graph_transforms.graph import Graph, Node, Value, execution_order
-from quantize.input_to_ops import LiveNode, Slot, control_context
+from quantize.input_to_ops import LiveNode, Slot
 from quantize.passes.lowering.region import is_random
 from quantize.sources.stateless import ASSIGNMENTS
+from quantize.tf_internals import control_context
 
 _FLAGS = frozenset({"Placeholder", "PlaceholderWithDefault", "VariableV2", "VarHandleOp"})
 _FORWARDS = frozenset({"Identity", "Squeeze", "Cast", "ReadVariableOp"})

@@ -13,11 +13,12 @@ from graph_transforms.affine import FUSED_BATCH_NORMS
 from graph_transforms.attributes import Shape
 from graph_transforms.graph import Graph, Node, Value, execution_order, reachable
 from graph_transforms.patterns import OneOf, Pattern
-from quantize.input_to_ops import InputToOps, LiveNode, function_library
+from quantize.input_to_ops import InputToOps, LiveNode
 from quantize.session import branches
 from quantize.session.branches import Surfaced, is_conditional
 from quantize.session.records import Record
 from quantize.sources.stateless import ASSIGNMENTS, VARIABLE_OPS
+from quantize.tf_internals import function_library
 
 _UNIFORM = Pattern("RandomUniform|StatelessRandomUniform|StatelessRandomUniformV2")
 _DRAW = OneOf(_UNIFORM, Pattern("Add|AddV2", Pattern("Mul", _UNIFORM, "width"), "least"))

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from graph_transforms import checkpoints
 from graph_transforms.files import user_path
+from quantize import tf_internals
 from quantize.eager import eager_mode
 from quantize.errors import DataError, ModelError
 from quantize.session.records import Record, Site, by_name, read_records, variables_of
@@ -80,7 +81,7 @@ def saved_values(
 
 
 def _key(variable: Any) -> str:
-    part = getattr(variable, "_save_slice_info", None)
+    part = tf_internals.partition_of(variable)
     return checkpoints.sliced_key(part.full_name, part.spec) if part else variable.op.name
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import GraphDef
+from quantize import tf_internals
 from quantize.data import Samples
 from quantize.data.signatures import by_port
 from quantize.errors import DataError, ModelError, QuantizeError
@@ -186,7 +187,7 @@ class QuantizedModel(DistributableModel):
             self.add_loss(loss)
         masks = results.outputs[len(self.program.outputs) :]
         for index, mask in zip(self.program.training.masks, masks):
-            results.outputs[index]._keras_mask = mask
+            tf_internals.set_mask(results.outputs[index], mask)
         updates = dict(results.updates)
         if training and self.schedule:
             self._take_statistics(values, updates)

@@ -8,6 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from quantize import tf_internals
+
 
 def mean_of_replicas(values: list[tf.Tensor]) -> list[tf.Tensor]:
     context = tf.distribute.get_replica_context()
@@ -28,7 +30,7 @@ class DistributableModel(keras.Model):
         super()._maybe_symbolic_build(data_batch=data_batch)
 
     def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
-        if not self.distribute_strategy.extended._in_multi_worker_mode():
+        if not tf_internals.is_multi_worker(self.distribute_strategy):
             return super()._make_function(step_function)
 
         # Keras averages the workers' logs along a first axis, which scalars lack.
