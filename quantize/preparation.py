@@ -135,7 +135,7 @@ def calibrate(
     else:
         passes = pipeline.passes_for(lowered, effort, from_scratch)
     result = Compilation(lowered, settings, deployed, samples).run(passes)
-    examples = hold_out(samples, effort, is_series=bool(program.states))
+    examples = hold_out(samples, effort, bool(program.states), result.extreme_rows)
     sample_shapes = [x.shape[1:] for x in samples.inputs]
     return QuantizedModel(
         program, result.plan, result.bounds, sample_shapes, result.tuning.variables, examples
