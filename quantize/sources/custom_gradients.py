@@ -10,10 +10,10 @@ import contextlib
 from collections.abc import Sequence
 
 import tensorflow as tf
-from tensorflow.python.framework import ops
 
 from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.graph import reachable
+from quantize import tf_internals
 from quantize.errors import ModelError
 
 _BLIND = {*SHAPE_READERS, "ZerosLike", "OnesLike"}
@@ -55,7 +55,7 @@ def stand_ins(inputs: Sequence[tf.Tensor], training: bool) -> dict[str, tf.Tenso
 def _with_gradient(marker: tf.Operation) -> dict[str, tf.Tensor]:
     """The marker passes on the function's results, and then its arguments."""
     upstream = [tf.identity(tf.zeros_like(y)) for y in marker.inputs]
-    gradients = ops.get_gradient_function(marker)(marker, *upstream)
+    gradients = tf_internals.get_gradient_function(marker)(marker, *upstream)
     pairs = [(g, x) for g, x in zip(gradients, marker.inputs) if g is not None and _is_real(x)]
     slots = [i for i, y in enumerate(marker.outputs) if y.consumers() and _is_real(y)]
     # The gradient is linear in what comes from upstream, so its own gradient multiplies by J.

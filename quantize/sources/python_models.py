@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from graph_transforms.affine import SHAPE_READERS
 from graph_transforms.graph import Graph
+from quantize import tf_internals
 from quantize.errors import ModelError
 from quantize.ir.program import Program
 from quantize.sources import closures, keras_layers
@@ -43,10 +44,10 @@ def read_keras(model: Any, request: Request) -> Source:
             return outputs, model.losses if training else ()
 
     if declared := getattr(model, "inputs", None):
-        nest = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+        nest = tf_internals.input_nest(model)
         nest = nest if nest is not None else declared if len(declared) > 1 else declared[0]
         specs = tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), nest)
-        names = [t._keras_history[0].name for t in leaves(nest)]
+        names = [tf_internals.layer_of(t).name for t in leaves(nest)]
         names = leaf_names(nest, "input") if isinstance(nest, Mapping) else names
         if preprocesses:  # It takes the data as it comes, such as images of another size.
             specs, declared = _undeclared_specs(request, specs), None
@@ -58,7 +59,9 @@ def read_keras(model: Any, request: Request) -> Source:
     tracer = Tracer(
         call, specs, names, _output_names(model), lambda: keras_layers.describe_variables([model])
     )
-    is_stateful = any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
+    is_stateful = any(
+        getattr(layer, "stateful", False) for layer in tf_internals.all_layers([model])
+    )
     source = _trace(tracer, request, True, any_batch=not is_stateful, any_dtype=not declared)
     return dataclasses.replace(
         source, has_batch_axis=True, own_methods=keras_layers.own_methods(model)
@@ -82,16 +85,16 @@ def _output_names(model: Any) -> list[str]:
     """Returns the names of the layers that give the outputs, numbered where one gives several."""
     names: list[str] = []
     for tensor in getattr(model, "outputs", None) or ():
-        name = tensor._keras_history[0].name
+        name = tf_internals.layer_of(tensor).name
         names.append(f"{name}_{len(names)}" if name in names else name)
     return names
 
 
 def _last_call_specs(model: Any) -> Any:
     """Returns the inputs that a subclassed model was built for, if it remembers them."""
-    if (specs := getattr(model, "_saved_model_inputs_spec", None)) is not None:
+    if (specs := tf_internals.last_input_specs(model)) is not None:
         return tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
-    shapes = list((getattr(model, "_build_shapes_dict", None) or {}).values())
+    shapes = tf_internals.build_shapes(model)
     return _specs_of(shapes[0] if len(shapes) == 1 else shapes, True) if shapes else None
 
 

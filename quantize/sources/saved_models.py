@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf import trackable_object_graph_pb2
-from tensorflow.python.saved_model import nested_structure_coder
 
 from graph_transforms import attributes
 from graph_transforms.attributes import AttrValue
@@ -17,6 +15,7 @@ from graph_transforms.checkpoints import read_tensors
 from graph_transforms.errors import suggestion
 from graph_transforms.graph import Graph, Value
 from graph_transforms.models import read_serving_graph
+from quantize import tf_internals
 from quantize.errors import ModelError
 from quantize.sources import checkpoints
 from quantize.sources.source import End, Request, Source
@@ -91,7 +90,7 @@ def _variable_nodes(tensors: Mapping[str, Any], keys: Mapping[str, str]) -> dict
     """Returns the graph node for each variable of a TF2 object graph, by its number there."""
     if _OBJECT_GRAPH not in tensors:
         return {}
-    objects = trackable_object_graph_pb2.TrackableObjectGraph.FromString(tensors[_OBJECT_GRAPH])
+    objects = tf_internals.TrackableObjectGraph.FromString(tensors[_OBJECT_GRAPH])
     names = {key: name for name, key in keys.items()}
     return {
         index: names[attribute.checkpoint_key]
@@ -123,7 +122,7 @@ def _keras_training(
     specs = {}
     for name in call.function.concrete_functions:
         signature = saved.concrete_functions[name].canonicalized_input_signature
-        arguments = tf.nest.flatten(nested_structure_coder.decode_proto(signature))
+        arguments = tf.nest.flatten(tf_internals.decode_proto(signature))
         if any(argument is True for argument in arguments):
             specs[name] = [item for item in arguments if isinstance(item, tf.TensorSpec)]
     if not specs:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import convert_to_constants
-from tensorflow.python.ops import resource_variable_ops
 
 from graph_transforms.graph import Graph, GraphDef, Node
+from quantize import tf_internals
 from quantize.errors import ModelError
 from quantize.ir.program import Variable
 from quantize.sources import custom_gradients
@@ -53,7 +52,7 @@ class Tracer:
     def _trace(self, training: bool, has_training_mode: bool) -> Source:
         def run(*flat: tf.Tensor) -> Any:
             outputs, losses = self.call(packed(self.specs, flat), training and has_training_mode)
-            masks = (getattr(y, "_keras_mask", None) for y in leaves(outputs))
+            masks = (tf_internals.mask_of(y) for y in leaves(outputs))
             return (
                 outputs,
                 [_scalar(tf.cast(loss, tf.float32)) for loss in losses],
@@ -128,7 +127,7 @@ class Tracer:
         self, handle: Any, known: Mapping[int, Any], node: Node, taken: set[str]
     ) -> Variable | None:
         if id(handle) not in self.variables:
-            data = resource_variable_ops.get_eager_safe_handle_data(handle)
+            data = tf_internals.get_eager_safe_handle_data(handle)
             if data is None or len(contents := data.shape_and_type) != 1:
                 return None
             unknown = Description(None, node.name, False)
@@ -159,7 +158,7 @@ def _traced_constraint(constraint: Callable[[tf.Tensor], tf.Tensor], value: tf.T
     with tf.init_scope():
         traced = _concrete_function(constrain, [tf.TensorSpec(value.shape, name="before")])
         if traced.captured_inputs:  # A pruning mask, say.
-            traced = convert_to_constants.convert_variables_to_constants_v2(traced)
+            traced = tf_internals.convert_variables_to_constants_v2(traced)
     graph_def = traced.graph.as_graph_def()
     graph_def.ClearField("debug_info")
     return graph_def
@@ -203,7 +202,7 @@ def _has_keys(nest: Any) -> bool:
 
 
 def _paths(nest: Any) -> list[tuple[Any, ...]]:
-    paths = list(tf.__internal__.nest.yield_flat_paths(nest))
+    paths = list(tf_internals.yield_flat_paths(nest))
     keys = list(nest) if isinstance(nest, Mapping) else None
     return sorted(paths, key=lambda path: keys.index(path[0])) if keys else paths
 
