@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import ops
 
+from quantize import tf_internals
 from quantize.simulation import quantizers
 from quantize.simulation.quantizers import Grids, Quantized
 
@@ -31,7 +31,7 @@ def _replacing(**gradients: Callable[..., Any]) -> contextlib.AbstractContextMan
     """
     if tf.executing_eagerly():
         return contextlib.nullcontext()
-    return tf.compat.v1.get_default_graph()._override_gradient_function(gradients)
+    return tf_internals.overriding_gradients(gradients)
 
 
 def _between(gradient: tf.Tensor, x: tf.Tensor, low: Any, stretch: Any) -> tf.Tensor:
@@ -118,7 +118,7 @@ def passing(x: tf.Tensor, rounded: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tenso
 def reached_inputs(op: tf.Operation) -> list[tf.Tensor]:
     """Returns the inputs to which an op passes a gradient."""
     try:
-        gradient = ops.get_gradient_function(op)
+        gradient = tf_internals.get_gradient_function(op)
     except LookupError:
         return []
     if gradient is _to_first_input:

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from quantize import tf_internals
 from quantize.data import Samples, collect
 from quantize.errors import DataError, QuantizeError
 from quantize.ir.ops import Tensor
@@ -48,7 +49,7 @@ class QuantizationLogger(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         # A model that has a train_step of its own may hold the quantized one as a layer.
-        found = [x for x in self.model._flatten_layers() if isinstance(x, QuantizedModel)]
+        found = [x for x in tf_internals.all_layers([self.model]) if isinstance(x, QuantizedModel)]
         if len(found) != 1:
             raise QuantizeError("QuantizationLogger needs one model from `quantize.prepare`.")
         (self._qmodel,) = found
@@ -77,7 +78,10 @@ class QuantizationLogger(keras.callbacks.Callback):
             for name, value in figures.items():
                 # Unlike tf.summary.scalar, this needs no TensorBoard where the model trains.
                 tf.raw_ops.WriteScalarSummary(
-                    writer=writer._resource, step=epoch, tag=name, value=np.float32(value)
+                    writer=tf_internals.resource_of(writer),
+                    step=epoch,
+                    tag=name,
+                    value=np.float32(value),
                 )
         writer.close()
 
