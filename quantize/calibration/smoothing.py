@@ -27,6 +27,7 @@ from quantize.kernels.floats import FLOAT32
 from quantize.passes.affine_folding import is_scaling
 from quantize.passes.compilation import Compilation
 from quantize.simulation.lockstep import split_feeds
+from quantize.targets.target import literal_values
 
 ROWS = 512
 STRENGTHS = (0.25, 0.5, 0.75)
@@ -83,8 +84,7 @@ class _Smoother:
         self._c, self._plan = c, c.plan
         self.replacements: dict[Op, list[Op]] = {}
         dropped, pinned = read_in_training(c.program, c.plan)
-        shaped = {name for op in c.plan.ops for expr in op.expressions for name in expr.tensors()}
-        self._pinned = dropped | pinned | shaped
+        self._pinned = dropped | pinned
 
     def add(self, group: Sequence[Op], x: np.ndarray, users: Mapping[Expr, list[Op]]) -> None:
         firsts = {op.expressions[0]: op for op in group}
@@ -131,7 +131,11 @@ class _Smoother:
         while (op := plan.producers.get(x)) and x.name not in self._pinned and x.shape[-1] == width:
             if is_scaling(op):
                 return None if op.activation else op
-            if op.kernel not in ("RESHAPE", "IDENTITY") or not plan.sole_reader(x := op.tensors[0]):
+            keeps_channels = op.kernel == "TRANSPOSE" and literal_values(op, 1)[-1:] == (
+                x.rank - 1,
+            )
+            is_move = keeps_channels or op.kernel in ("RESHAPE", "IDENTITY")
+            if not is_move or not plan.sole_reader(x := op.tensors[0]):
                 break
         return None
 

@@ -14,6 +14,7 @@ from quantize.litert import lookups, stored_weights
 from quantize.litert.operators import FileGraph, FileTensor, Operator, constant
 from quantize.simulation.quantizers import Quantized
 from quantize.simulation.simulator import Simulator
+from quantize.targets import TARGETS
 
 
 def assemble(simulator: Simulator) -> FileGraph:
@@ -32,6 +33,7 @@ def assemble(simulator: Simulator) -> FileGraph:
 class _Assembler:
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
+        self._target = TARGETS[simulator.plan.settings.target]
         self.operators: list[Operator] = []
         self.tensors: dict[str, FileTensor] = {}
         self._stored: dict[Any, FileTensor] = {}
@@ -82,8 +84,18 @@ class _Assembler:
             attrs = dict(op.attrs)
             if op.activations.mode == "dynamic":
                 attrs["asymmetric_quantize_inputs"] = True
+            if op.kernel == "FULLY_CONNECTED" and self._target.has_xnnpack and op.bits != 16:
+                inputs[:2] = self._in_whole_bytes(*inputs[:2])
             inputs = [inputs[i] for i in KERNELS[op.kernel].order or range(len(inputs))]
             self.operators.append(Operator(op.kernel, inputs, outputs, attrs, op.activation))
+
+    def _in_whole_bytes(self, x: FileTensor, weights: FileTensor) -> list[FileTensor]:
+        if not (count := stored_weights.missing_inputs(weights)):
+            return [x, weights]
+        amounts = [(0, 0)] * (len(x.shape) - 1) + [(0, count)]
+        wider = x.like(f"{x.name}/padded", shape=(*x.shape[:-1], x.shape[-1] + count), data=None)
+        self.operators.append(Operator("PAD", [x, constant("padding", amounts)], [wider]))
+        return [wider, stored_weights.padded(weights)]
 
     def _look_up(self, op: Op, x: FileTensor, y: FileTensor) -> None:
         levels = x.decode(np.arange(-128, 128))
@@ -125,8 +137,7 @@ class _Assembler:
     def _quantized(self, op: Op, slot: int, quantized: Quantized) -> FileTensor:
         weights, layer = KERNELS[op.kernel].weights, op.layer.rpartition("/")[0] or op.layer
         if weights and slot == 1:
-            target = self.simulator.plan.settings.target
-            return stored_weights.stored(op, quantized, f"{layer}/weights", target)
+            return stored_weights.stored(op, quantized, f"{layer}/weights", self._target.name)
         if quantized.scale is None:
             return constant(f"{layer}/bias", quantized.values, "float32")
         values, scale = np.asarray(quantized.values), np.ravel(quantized.scale)

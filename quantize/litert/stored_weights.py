@@ -11,6 +11,7 @@ from quantize.ir.ops import Op
 from quantize.kernels import KERNELS
 from quantize.litert.operators import FileTensor, Operator, constant
 from quantize.simulation.quantizers import Quantized
+from quantize.targets import TARGETS
 
 _CHUNK_VALUES = 2**20  # The codes are found a few rows at a time, to bound the memory.
 
@@ -63,10 +64,24 @@ def _stored_bits(op: Op, shape: Sequence[int], target: str) -> int:
         op.activations.mode == "static" and not layout.is_packed(op, target)
     ):
         return 8
-    # Only XNNPACK's dense kernels read int2, with a scale for each channel and whole bytes a row.
-    is_dense = len(shape) == 2 and shape[0] % 4 == 0 and not op.weights.block_size
-    is_read = target == "litert" and op.bits != 16 and op.weights.per_channel
-    return 2 if op.weights.bits == 2 and is_dense and is_read else 4
+    # Only LiteRT reads int2: in matrices with a scale for each channel, whose rows start on a byte.
+    is_matrix = op.kernel == "FULLY_CONNECTED" or (len(shape) == 2 and shape[0] % 4 == 0)
+    is_read = TARGETS[target].has_xnnpack and op.bits != 16 and not op.weights.block_size
+    return 2 if op.weights.bits == 2 and op.weights.per_channel and is_matrix and is_read else 4
+
+
+def missing_inputs(weights: FileTensor) -> int:
+    """Returns how many inputs a dense layer lacks for its rows of weights to fill whole bytes.
+
+    XNNPACK takes no other, and the built-in kernel is seven times slower.
+    """
+    return -weights.shape[1] % {"int4": 2, "int2": 4}.get(weights.dtype, 1)
+
+
+def padded(weights: FileTensor) -> FileTensor:
+    assert weights.data is not None
+    codes = np.pad(weights.data, [(0, 0), (0, missing_inputs(weights))])
+    return weights.like(weights.name, shape=codes.shape, data=codes)
 
 
 def dequantizing(weights: FileTensor) -> Operator:

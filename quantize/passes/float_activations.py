@@ -102,8 +102,9 @@ def _weight_spec(op: Op, shape: Sequence[int], settings: Settings, is_small: boo
     if is_small and not rule.weight_bits:
         return FLOAT32
     inputs, block_size = math.prod(shape[:-1]), rule.block_size or settings.block_size
-    # The other kernels take no packed weights, and a row must start on a byte.
-    is_packable = op.kernel == "CONV_2D" or (len(shape) == 2 and inputs % 2 == 0)
+    # The other kernels take no packed weights, and a table's rows must start on a byte.
+    is_table = op.kernel == "EMBEDDING_LOOKUP"
+    is_packable = op.kernel in ("CONV_2D", "FULLY_CONNECTED") or (is_table and inputs % 2 == 0)
     if bits <= 4 and (not is_packable or op.attrs.get("groups", 1) > 1):
         bits = 8
     if block_size and bits <= 4 and _is_matrix(op, shape) and inputs % block_size == 0:

@@ -70,3 +70,16 @@ class NarrowWeightsTest(tf.test.TestCase, parameterized.TestCase):
         noisy = wanted + 5 * normal(*wanted.shape, seed=2)
         qmodel.fit(x, noisy, batch_size=2, epochs=8, verbose=0, shuffle=False)
         self.assertGreater(sqnr(wanted, qmodel(x)), before + 6)
+
+    @parameterized.product(bits=[2, 4], inputs=[61, 64], activation_bits=[8, "dynamic"])
+    def test_dense_weights_are_packed_and_stay_in_xnnpack(self, bits, inputs, activation_bits):
+        model, x = keras.Sequential([keras.Input((inputs,)), L.Dense(64)]), normal(16, inputs)
+        qmodel = quantize.prepare(
+            model, x, weight_bits=bits, activation_bits=activation_bits, effort="fast"
+        )
+        file = File.export(qmodel)
+        self.assertIn(f"INT{bits}", file.types)
+        self.assertGreater(sqnr(qmodel(x), file(x)), 40)
+        (*_, last) = file.interpreter()._get_ops_details()
+        self.assertEqual(last["op_name"], "DELEGATE")
+        self.assertEqual(list(last["outputs"]), list(file.graph.outputs))

@@ -40,11 +40,14 @@ def textual():
 
 
 class Tied(layers.Layer):
+    """As in GPT-2, a few channels in front of the output layer are far larger than the rest."""
+
     def build(self, shape):
         self.table = self.add_weight((512, 64))
 
     def call(self, ids):
-        return tf.matmul(tf.tanh(tf.gather(self.table, ids)), self.table, transpose_b=True)
+        sizes = np.where(np.arange(64) % 32, 1, 30).astype("f4")
+        return tf.matmul(tf.gather(self.table, ids) * sizes, self.table, transpose_b=True)
 
 
 def weight_types(file):
