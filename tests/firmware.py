@@ -8,17 +8,17 @@ import subprocess
 from tests.oracles import MODELS
 
 EXAMPLE = pathlib.Path(__file__).resolve().parents[1] / "examples" / "firmware"
-_ARCHIVE = MODELS.with_name("micro") / "sources.tar.xz"
+ARCHIVE = MODELS.with_name("micro") / "sources.tar.xz"
 _CACHE = pathlib.Path.home() / ".cache" / "quantize-firmware"
 _TOOLS = {"host": ["make", "g++"], "cortex-m4": ["make", "arm-none-eabi-g++", "qemu-system-arm"]}
 _KERNELS = (
-    "add concatenation conv depthwise_conv fully_connected pad pooling reduce reshape slice "
-    "softmax strided_slice"
+    "add concatenation conv depthwise_conv dequantize fully_connected pad pooling quantize reduce "
+    "reshape slice softmax strided_slice"
 )
 
 
 def can_build(board):
-    return _ARCHIVE.exists() and all(map(shutil.which, _TOOLS[board]))
+    return ARCHIVE.exists() and all(map(shutil.which, _TOOLS[board]))
 
 
 def run(folder, board):
@@ -27,7 +27,7 @@ def run(folder, board):
     with open(_CACHE / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (_CACHE / "sources").exists():
-            shutil.unpack_archive(_ARCHIVE, _CACHE / "unpacking", filter="data")
+            shutil.unpack_archive(ARCHIVE, _CACHE / "unpacking", filter="data")
             (_CACHE / "unpacking").rename(_CACHE / "sources")
         settings = {
             "BOARD": board,

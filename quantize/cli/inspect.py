@@ -11,8 +11,8 @@ USAGE = """
 usage: quantize inspect --model=model.keras
        quantize inspect --model=model.tflite
 
-Prints the inputs and outputs, each layer's kernel and width, what would stay float and why, and
-the size of the file. It needs no data.
+Prints the inputs and outputs, each layer's kernel and width, what would stay float and why, the
+size of the file, its multiply-accumulates, and its arena in tflite-micro. It needs no data.
 """
 
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from graph_transforms import collector
@@ -22,10 +23,12 @@ from quantize.ir.expressions import Expr
 from quantize.ir.graph import FloatNode
 from quantize.ir.ops import Op
 from quantize.ir.plan import Plan
-from quantize.ir.program import Program
 from quantize.kernels import KERNELS
+from quantize.litert.examples import usual_shapes
 from quantize.litert.operators import FileTensor, Operator
 from quantize.litert.stored_weights import bits_per_weight
+from quantize.memory.footprint import Footprint, footprint_of_file
+from quantize.memory.forecast import forecast
 from quantize.passes.lowering.lower import float_lines
 from quantize.passes.planning import make_plan
 from quantize.preparation import lower_program
@@ -81,6 +84,15 @@ class Inspection:
     bytes: int
     is_estimate: bool  # Whether `bytes` is; a file's is exact.
     scheme: str = ""  # Such as "dynamic range", if the model is not meant to be full-integer.
+    footprint: Footprint | None = None  # RAM and arithmetic, where the inputs' sizes are known.
+
+    @property
+    def arena_bytes(self) -> int | None:
+        return self.footprint.arena_bytes if self.footprint else None
+
+    @property
+    def macs(self) -> int | None:
+        return self.footprint.macs if self.footprint else None
 
     def __str__(self) -> str:
         rows = [
@@ -97,13 +109,15 @@ class Inspection:
             "",
             *(f"float: {line}" for line in float_lines(self.floats)),
             f"{len(rows)} ops, {'about ' * self.is_estimate}{self.bytes:,} bytes, {kind}",
+            *(self.footprint.lines() if self.footprint else ()),
         ]
         return "\n".join(lines)
 
     __repr__ = __str__
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self), indent=2)
+        figures = {"arena_bytes": self.arena_bytes, "macs": self.macs}
+        return json.dumps(dataclasses.asdict(self) | figures, indent=2)
 
 
 @collector.paused()
@@ -143,14 +157,16 @@ def inspect(
             )
         if is_file:
             return _of_file(tflite.File(model))
-        return _of_plan(model.program, model.plan, stored_operands(model.executor()))
+        return _of_plan(model.plan, model.executor(), usual_shapes(model))
     program, lowered = lower_program(sources.load(model, training=False, **loading), settings)
     if settings.has_float_activations:
         plan, _, tuning = pipeline.without_data(program, lowered, settings)
     else:
         plan, tuning = make_plan(lowered, settings), ()
-    executor = Executor(program, plan, {v.tensor: v.value for v in (*program.variables, *tuning)})
-    return _of_plan(program, plan, stored_operands(executor))
+    values = {v.tensor: v.value for v in (*program.variables, *tuning)}
+    any_bounds = np.tile(np.float32([-1, 1]), (len(plan.ranges), 1))  # Sizes do not depend on them.
+    shapes = [[n or (None if i else 1) for i, n in enumerate(x.shape)] for x in program.inputs]
+    return _of_plan(plan, Executor(program, plan, values, any_bounds), shapes)
 
 
 def stored_operands(executor: Executor) -> dict[Expr, Any]:
@@ -212,8 +228,8 @@ def _bits(op: Op) -> int | None:
     return op.bits if any(t.is_real for t in (*op.tensors, *op.outputs)) else 32
 
 
-def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspection:
-    sizes = _Sizes(plan, constants)
+def _of_plan(plan: Plan, executor: Executor, shapes: Sequence[Any]) -> Inspection:
+    program, sizes = executor.program, _Sizes(plan, stored_operands(executor))
     layers = [
         Layer(
             op.layer,
@@ -231,7 +247,9 @@ def _of_plan(program: Program, plan: Plan, constants: dict[Expr, Any]) -> Inspec
         for ports in (program.inputs, program.outputs)
     )
     size = sizes.tables + sum(layer.bytes for layer in layers)
-    return Inspection(inputs, outputs, tuple(layers), plan.floats, size, True, plan.settings.scheme)
+    scheme, is_open = plan.settings.scheme, any(None in shape for shape in shapes)
+    footprint = None if scheme or is_open or program.signatures else forecast(executor, shapes)
+    return Inspection(inputs, outputs, (*layers,), plan.floats, size, True, scheme, footprint)
 
 
 def _of_file(file: tflite.File) -> Inspection:
@@ -264,6 +282,5 @@ def _of_file(file: tflite.File) -> Inspection:
             )
         )
     reasons = (FloatNode(name_of(op), op.code, "the file gives it float tensors") for op in floats)
-    return Inspection(
-        ends(file.inputs), ends(file.outputs), (*layers,), (*reasons,), len(file.content), False
-    )
+    listed = ends(file.inputs), ends(file.outputs), (*layers,), (*reasons,)
+    return Inspection(*listed, len(file.content), False, footprint=footprint_of_file(file))

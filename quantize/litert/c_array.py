@@ -78,36 +78,3 @@ def file_text(file: BuiltFile, path: pathlib.PurePath) -> bytes:
         has_variables="UNIDIRECTIONAL_SEQUENCE_LSTM" in file.report.ops,
         test=has_glue and firmware.self_test(graph, file.sample),
     ).encode()
-
-
-def source(
-    content: bytes,
-    path: pathlib.PurePath,
-    inputs: tuple[FilePort, ...],
-    outputs: tuple[FilePort, ...],
-) -> bytes:
-    """Returns text that compiles as C11 and as C++11. A header's definitions are static."""
-    name, is_header = identifier(path), path.suffix.lower() in HEADERS
-    rows = (content[i : i + _BYTES_PER_LINE] for i in range(0, len(content), _BYTES_PER_LINE))
-    data = "".join(f"  0x{row.hex(',').replace(',', ', 0x')},\n" for row in rows)
-    definitions = {
-        f"const unsigned char {name}[]": f"{{\n{data}}}",
-        f"const unsigned int {name}_len": str(len(content)),
-    }
-    for side, ports in (("input", inputs), ("output", outputs)):
-        definitions[f"const int {name}_{side}_count"] = str(len(ports))
-        for declaration, entries in (
-            (f"const char *const {name}_{side}_names[]", [_string(p.name) for p in ports]),
-            (f"const float {name}_{side}_scales[]", [f"{p.scale:.8e}f" for p in ports]),
-            (f"const int {name}_{side}_zero_points[]", [str(p.zero_point) for p in ports]),
-        ):
-            definitions[declaration] = f"{{{', '.join(entries)}}}"
-    lines = [
-        "/* A LiteRT model, written by tf-graph-quantize. At its inputs and outputs, a code stands",
-        "   for (code - zero_point) * scale. A scale of zero means that values are as they are. */",
-        *(["#pragma once"] if is_header else [f"extern {key};" for key in definitions]),
-        "",
-        f"#ifdef __cplusplus\nalignas({ALIGNMENT})\n#else\n_Alignas({ALIGNMENT})\n#endif",
-        *(f"{'static ' * is_header}{key} = {value};" for key, value in definitions.items()),
-    ]
-    return "\n".join(lines).encode() + b"\n"

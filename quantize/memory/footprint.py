@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from quantize.litert.decoding import DecodedFile
-from quantize.litert.operators import FileGraph
+from quantize.litert.operators import FileGraph, Operator
 from quantize.memory import work
 from quantize.memory.aliasing import Aliasing
 from quantize.memory.arena import COVERED, OFFLINE_PLAN, Arena, Place
-from quantize.memory.kernel_sets import KernelSet
+from quantize.memory.kernel_sets import CONVOLUTIONS, KernelSet
 from quantize.memory.vela import VelaEstimate
 
 _NAMED_OPS = 3
@@ -20,7 +20,7 @@ _NEAR_PEAK = 0.98
 @dataclasses.dataclass(frozen=True)
 class Footprint:
     macs: int  # Multiply-accumulates in one run.
-    # tflite-micro's arena for each set of kernels. Empty for a file that Vela is to compile.
+    # tflite-micro's arena for each set of kernels. Empty if it cannot run the file as it is.
     arenas: Mapping[str, int] = dataclasses.field(default_factory=dict)
     live_bytes: tuple[int, ...] = ()  # Of tensors and scratch buffers, during each op.
     peak_ops: tuple[str, ...] = ()  # Those at or near the most of that, the highest first.
@@ -50,14 +50,25 @@ class Footprint:
         return [*lines, str(self.vela)] if self.vela else lines
 
 
+def _is_hybrid(op: Operator) -> bool:
+    """Says whether an op has float activations and narrower weights, which tflite-micro refuses."""
+    if op.code == "DEQUANTIZE":
+        return op.reads("float16")
+    is_weighted = op.code in (*CONVOLUTIONS, "FULLY_CONNECTED")
+    return is_weighted and op.outputs[0].dtype == "float32" != op.inputs[1].dtype
+
+
 def footprint_of(graph: FileGraph, tensors: Sequence[Place] = ()) -> Footprint:
     """Measures a file at its default sizes. `tensors` is as for `Arena`."""
+    macs = work.total_macs(graph.operators)
+    if any(map(_is_hybrid, graph.operators)):
+        return Footprint(macs)
     arena = Arena(graph, tensors)
     live = Aliasing(graph, shares=OFFLINE_PLAN in graph.metadata).live_bytes().tolist()
     least = _NEAR_PEAK * max(live, default=0)
     ranked = sorted(zip(live, graph.operators), key=lambda pair: -pair[0])
     return Footprint(
-        work.total_macs(graph.operators),
+        macs,
         {kernels.value: arena.bytes_for(kernels) for kernels in KernelSet},
         tuple(live),
         tuple(

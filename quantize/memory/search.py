@@ -142,8 +142,7 @@ class _Search:
                     continue  # Strips of rows are as thin, and need no copies.
                 stage = None
                 for columns in reversed(_COLUMNS if is_image and axis == 1 else ()):
-                    shapes = (op.outputs[0].shape for op in ops[-count:])
-                    if all(len(other) == 4 and other[2] >= 4 * columns for other in shapes):
+                    if tiling.takes_columns(ops[-count:], columns):
                         stage = self._stage(stop - count, stop, axis, columns, stage)
                 yield self._stage(stop - count, stop, axis, 1, stage)
 

@@ -41,6 +41,13 @@ def cuts(ops: Sequence[Operator], axis: int) -> Iterator[tuple[int, Window]]:
             axes[x] = wanted if axes.get(x, wanted) == wanted else None
 
 
+def takes_columns(ops: Sequence[Operator], count: int) -> bool:
+    """Says whether ops that can be cut along either axis of an image can be cut along both."""
+    shapes = (op.outputs[0].shape for op in ops)
+    is_wide = all(len(shape) == 4 and shape[2] >= 4 * count for shape in shapes)
+    return is_wide and all(own == 2 for own, _ in cuts(ops, axis=2))
+
+
 def _unpadded(op: Operator, axis: int) -> list[Operator]:
     """Returns a convolution as PAD and a VALID one, if that is less work than rows to drop.
 
@@ -129,10 +136,8 @@ class _Writer:
         while row < stop:
             holders = (piece for piece in reversed(self.pieces[x]) if piece.rows[0] <= row)
             piece = max(holders, key=lambda piece: min(piece.rows[1], stop))
-            own, count = (
-                (row - piece.start, min(piece.rows[1], stop) - piece.start),
-                len(self.operators),
-            )
+            own = row - piece.start, min(piece.rows[1], stop) - piece.start
+            count = len(self.operators)
             parts.append(self._slice(piece.tensor, axis, own))
             if piece.strip < self.strip and len(self.operators) > count:
                 self._set_aside(self.operators.pop())
