@@ -67,7 +67,8 @@ def page(comparison: Any) -> str:
             if layers[row].share > 0
         ]
         profile = plots.profile(layers) if layers else None
-        memory = plots.memory(comparison.footprint) if comparison.footprint else None
+        footprint = comparison.footprint
+        memory = plots.memory(footprint) if footprint and footprint.arenas else None
     return environment.get_template("report.html").render(
         c=comparison,
         name=os.path.basename(comparison.path),
