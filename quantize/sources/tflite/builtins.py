@@ -168,7 +168,6 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "EMBEDDING_LOOKUP": lambda ids, table: tf.gather(table, ids),
     "FILL": tf.fill,
     "FLOOR": tf.floor,
-    "IDENTITY": tf.identity,  # Not a built-in: rewrites leave it where an operator was.
     "IMAG": tf.math.imag,
     "L2_NORMALIZATION": lambda x: tf.math.l2_normalize(x, -1),
     "LOCAL_RESPONSE_NORMALIZATION": lambda x, radius, bias, alpha, beta: tf.nn.lrn(
@@ -206,6 +205,17 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "UNSORTED_SEGMENT_SUM": tf.math.unsorted_segment_sum,
     "WHERE": tf.where,
     "ZEROS_LIKE": tf.zeros_like,
+    # Custom operators.
     "Convolution2DTransposeBias": _transpose_conv_bias,
     DETECTION: _detections,
+    # Only the reader's own rewrites make these.
+    "IDENTITY": tf.identity,
+    "LIST_FROM_TENSOR": lambda x: tf.TensorArray(
+        x.dtype, tf.shape(x)[0], element_shape=x.shape[1:]
+    ).unstack(x),
+    "LIST_READ": lambda items, index: items.read(index),
+    "LIST_WRITE": lambda items, places, row: items.write(
+        tf.cast(places[0], tf.int32), tf.squeeze(row, 0)
+    ),
+    "LIST_STACK": lambda items: items.stack(),
 }

@@ -1,4 +1,4 @@
-"""Gives composites, norms, softmax and padded pools the forms that the lowering rules know.
+"""Gives composites, norms and softmax the forms that the lowering rules know.
 
 Converters fold, reorder and reshape a norm's arithmetic in more ways than patterns could list. So
 a candidate is run on probe values, and replaced if it gives a scaled and shifted norm.
@@ -9,27 +9,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import reachable
 from quantize.errors import ModelError
-from quantize.kernels.convolution import same_padding
-from quantize.kernels.linear import MASKED
-from quantize.kernels.table import kernels_where
 from quantize.litert.operators import FileGraph, FileTensor, Operator
 from quantize.sources.tflite.constants import constant, is_activation
-from quantize.sources.tflite.translation import ELEMENTWISE, Translator, layer_name
+from quantize.sources.tflite.translation import (
+    ELEMENTWISE,
+    RESHAPES,
+    Producers,
+    Translator,
+    layer_name,
+)
 from quantize.sources.tflite.transposes import permuted, transpose
 
-Producers = Mapping[FileTensor, Operator]
-
 _SUMS = ("MEAN", "SUM")
-_RESHAPES = kernels_where(lambda kernel: kernel.only_reshapes)
 _SIZE_ARITHMETIC = ("SHAPE", "STRIDED_SLICE", "PACK")
-_IN_A_NORM = {*ELEMENTWISE, *_SUMS, *_RESHAPES, *_SIZE_ARITHMETIC, "REDUCE_MAX", "BROADCAST_TO"}
+_IN_A_NORM = {*ELEMENTWISE, *_SUMS, *RESHAPES, *_SIZE_ARITHMETIC, "REDUCE_MAX", "BROADCAST_TO"}
 # The deviation and mean of each probe. The first two show epsilon.
 _PROBES = ((0, 0), (1e-3, 0), (1, 0), (1, 1), (0.1, -0.1), (3, -2), (20, 5), (2, 0))
 _TOLERANCE = 1e-3
@@ -86,7 +86,7 @@ def _matches(
         axes = sorted(set((total.inputs[1].data.ravel() % len(x.shape)).tolist()))
         axes = [axis for axis in axes if x.signature[axis] != 1]
         source = x  # A group norm takes its statistics from a reshaped copy.
-        while (op := producers.get(source)) and op.code in _RESHAPES:
+        while (op := producers.get(source)) and op.code in RESHAPES:
             source = op.inputs[0]
         for cone in _cones(root, source, later, producers) if axes else ():
             last, (y,) = cone[-1], cone[-1].outputs
@@ -230,35 +230,3 @@ def _finished(form: list[Operator], terms: dict[str, np.ndarray], last: Operator
     for code, operand in steps:
         operators.append(Operator(code, [*operators[-1].outputs, operand], [y.like(y.name)]))
     return [*operators, Operator("IDENTITY", operators[-1].outputs, [y], {}, last.activation)]
-
-
-def pool_without_infinity(graph: FileGraph) -> list[Operator]:
-    """PyTorch pads a max pool with minus infinity, which no range holds."""
-    producers = {y: op for op in graph.operators for y in op.outputs}
-    operators = []
-    for op in graph.operators:
-        pad = producers.get(op.inputs[0]) if op.code == "MAX_POOL_2D" else None
-        if pad and pad.code == "PADV2" and op.attrs["padding"] == "VALID":
-            operators += _padded_pool(pad, op, producers.get(pad.inputs[0]))
-        else:
-            operators.append(op)
-    return operators
-
-
-def _padded_pool(pad: Operator, pool: Operator, before: Operator | None) -> list[Operator]:
-    x, amounts, value = pad.inputs
-    if amounts.data is None or value.data is None or value.data.item() > MASKED:
-        return [pool]
-    window = [1, pool.attrs["filter_height"], pool.attrs["filter_width"], 1]
-    strides = [1, pool.attrs["stride_h"], pool.attrs["stride_w"], 1]
-    is_fixed = None not in x.signature[1:3]
-    if is_fixed and amounts.data.tolist() == list(map(same_padding, x.shape, window, strides)):
-        return [dataclasses.replace(pool, inputs=[x], attrs=pool.attrs | {"padding": "SAME"})]
-    if (2 * amounts.data.max(1) > window).any():
-        return [pool]
-    # Zeros never win after a ReLU. Mirrored values are in the same window already.
-    is_rectified = before and (before.activation or before.code) in ("RELU", "RELU6")
-    y = pool.inputs[0].like(pad.outputs[0].name)
-    code = "PAD" if is_rectified else "MIRROR_PAD"
-    padding = Operator(code, [x, amounts], [y], {} if is_rectified else {"mode": "SYMMETRIC"})
-    return [padding, dataclasses.replace(pool, inputs=[y])]

@@ -19,7 +19,7 @@ from quantize.litert import metadata
 from quantize.litert.decoding import DecodedFile
 from quantize.litert.operators import FileGraph, FileTensor
 from quantize.sources.source import Request, Source
-from quantize.sources.tflite import idioms, transposes
+from quantize.sources.tflite import idioms, loops, transposes, windows
 from quantize.sources.tflite.constants import unpack_constants
 from quantize.sources.tflite.translation import Translator, layer_name, needed
 from quantize.sources.tracing import Tracer
@@ -29,7 +29,8 @@ _REWRITES = (
     idioms.inline_composites,
     idioms.restore_norms,
     transposes.cancel,
-    idioms.pool_without_infinity,
+    windows.restore,
+    loops.restore_lists,
 )
 
 # Metadata entries that describe the source's operators, tensors or buffers.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,14 @@ from quantize.sources.tflite.builtins import BUILTINS, grouped_conv
 from quantize.sources.tflite.constants import is_activation
 from quantize.sources.tracing import node_name
 
+Producers = Mapping[FileTensor, Operator]
+
 _ACTIVATIONS: dict[str | None, Callable[..., Any]] = {None: lambda x: x, "TANH": tf.tanh}
 _ACTIVATIONS.update(ACTIVATIONS.items())
 ELEMENTWISE = kernels_where(lambda kernel: kernel.elementwise) | {
     *("DIV", "POW", "NEG", "SQUARE", "SQRT", "IDENTITY")
 }
+RESHAPES = kernels_where(lambda kernel: kernel.only_reshapes)
 _VARIABLE_OPS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _FAULTS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tf.errors.OpError)
 
@@ -63,7 +66,9 @@ class Translator:
         for op in needed(graph.operators, graph.inputs, graph.outputs):
             name = layer_name(op.outputs[0]) if op.outputs else op.code
             try:
-                with tf.name_scope(name):
+                with tf.name_scope(
+                    op.code.lower() if op.calls else name
+                ):  # Bodies have full names.
                     results = tf.nest.flatten(self._apply(op, [values[x] for x in op.inputs]))
             except ModelError:
                 raise
@@ -108,11 +113,7 @@ class Translator:
     def _control(self, op: Operator, operands: list[Any]) -> Any:
         """Runs an operator that calls a subgraph or uses a variable, whose handle is its name."""
         if op.code == "WHILE":
-            return tf.while_loop(
-                lambda *state: tf.reshape(self.run(op.calls["cond"], state)[0], []),
-                lambda *state: self.run(op.calls["body"], state),
-                operands,
-            )
+            return self._loop(op.calls["cond"], op.calls["body"], operands)
         if op.code == "IF":
             return tf.cond(
                 tf.reshape(operands[0], []),
@@ -131,6 +132,21 @@ class Translator:
         elif op.code != "CALL_ONCE":
             raise ValueError("it calls a subgraph")
         return ()
+
+    def _loop(self, condition: FileGraph, body: FileGraph, operands: list[Any]) -> Any:
+        shapes = [
+            tf.TensorShape(x.signature if tf.is_tensor(value) else None)
+            for x, value in zip(body.inputs, operands)
+        ]
+
+        def step(*state: Any) -> list[Any]:
+            pairs = zip(self.run(body, state), shapes)
+            return [tf.ensure_shape(y, shape) if tf.is_tensor(y) else y for y, shape in pairs]
+
+        def goes_on(*state: Any) -> tf.Tensor:
+            return tf.reshape(self.run(condition, state)[0], [])
+
+        return tf.while_loop(goes_on, step, operands, shapes)
 
     def initialize(self, graph: FileGraph) -> None:
         """Makes the variables of a streaming model, with the values that it starts from."""

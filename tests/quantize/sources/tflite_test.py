@@ -241,6 +241,33 @@ class TfliteSourceTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(report.ops["TRANSPOSE"], 1)
         self.assertGreater(self.sqnr(content, x), 20)
 
+    @parameterized.named_parameters(
+        (
+            "dilated_1d",
+            lambda: layers.Conv1D(4, 3, dilation_rate=2, padding="causal"),
+            (None, 9, 3),
+        ),
+        (
+            "dilated_2d",
+            lambda: layers.Conv2D(4, 3, dilation_rate=3, padding="same"),
+            (None, 7, 8, 3),
+        ),
+        ("recurrent", lambda: layers.LSTM(4, return_sequences=True), (1, 3, 2)),
+    )
+    def test_same_operators_as_from_keras(self, layer, shape):
+        model = randomize(keras.Sequential([keras.Input(batch_shape=shape), layer()]))
+        content, x = (
+            tf.lite.TFLiteConverter.from_keras_model(model).convert(),
+            normal(16, *shape[1:]),
+        )
+        self.same_function(content, x[:1])
+        direct, by_file = (
+            quantize.export(quantize.prepare(source, x, effort="fast"), self.path).ops
+            for source in (model, content)
+        )
+        self.assertLessEqual(by_file.keys(), direct.keys() | {"RESHAPE"})
+        self.assertLessEqual(sum(by_file.values()), sum(direct.values()) + 2)
+
     def test_composite(self):
         """The converter writes a call as a loop's body, which stands in for a decomposition."""
 
