@@ -12,6 +12,7 @@ from quantize.memory.aliasing import ELEMENTWISE, RESHAPES
 from quantize.memory.kernel_sets import byte_size
 
 _MAX_EXTENSIONS = 200_000  # Of a partial order by one op, over the whole search.
+_MAX_CHOICES = 16  # Of the next op, among those that became ready last.
 
 
 class _Partial(NamedTuple):
@@ -54,7 +55,7 @@ def reordered(graph: FileGraph) -> FileGraph:
     for _ in ops:
         longer: dict[int, _Partial] = {}
         for before, (peak, live, ready, order) in partials.items():
-            for i in ready:
+            for i in ready[:_MAX_CHOICES]:
                 done = before | 1 << i
                 freed = [sizes[x] for x in operands[i] if not readers[x] & ~done]
                 highest = max(peak, live + made[i] * (not (is_in_place[i] and made[i] in freed)))
@@ -62,7 +63,8 @@ def reordered(graph: FileGraph) -> FileGraph:
                     freshly = (j for j in sorted(followers[i]) if not needs[j] & ~done)
                     after = (*freshly, *(j for j in ready if j != i))
                     longer[done] = _Partial(highest, live + made[i] - sum(freed), after, (i, order))
-        width = _MAX_EXTENSIONS // (len(ops) * max(len(p.ready) for p in longer.values()) + 1)
+        choices = min(max(len(partial.ready) for partial in longer.values()), _MAX_CHOICES)
+        width = _MAX_EXTENSIONS // (len(ops) * choices + 1)
         partials = dict(heapq.nsmallest(width + 1, longer.items(), key=lambda item: item[1][:2]))
     (best,) = partials.values()
     backwards, order = [], best.order
