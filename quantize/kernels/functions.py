@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node, Value
+from quantize import tf_internals
 from quantize.ir.expressions import ELEMENTWISE, Evaluator, Expr, call, literal, named
 from quantize.ir.ops import Tensor
 from quantize.kernels.activations import square_root
@@ -119,7 +120,7 @@ def _agree(actual: np.ndarray, wanted: np.ndarray) -> bool:
 @functools.lru_cache(maxsize=256)
 def _identify(function: Expr, has_parameters: bool) -> tuple[str, dict[str, bool]] | None:
     # A session's graph may be the default one, and these probes do not belong in it.
-    with tf.__internal__.eager_context.eager_mode():
+    with tf_internals.eager_mode():
         if not has_parameters:
             values = _probe(function, _PROBES)
             for name, attrs, reference in _KNOWN:
@@ -151,7 +152,7 @@ def _lower(cone: Cone, name: str, attrs: dict[str, Any], b: Builder) -> Tensor:
     if name != "PRELU":
         return b.emit(name, x, **attrs)
     if not cone.parameters:
-        with tf.__internal__.eager_context.eager_mode():
+        with tf_internals.eager_mode():
             return b.emit("LEAKY_RELU", x, alpha=-float(_probe(cone.function, np.float32(-1))))
     real = {named(str(i)): named(value.name) for i, value in enumerate(cone.parameters)}
     return b.emit("PRELU", x, -cone.function.substitute({X: literal(-1.0), **real}))

@@ -7,6 +7,7 @@ import tensorflow as tf
 from graph_transforms import affine
 from graph_transforms.graph import Node, Value
 from graph_transforms.patterns import Pattern
+from quantize import tf_internals
 from quantize.ir.builder import Declined, product
 from quantize.ir.expressions import literal, vector
 from quantize.ir.ops import Tensor
@@ -84,7 +85,7 @@ def _filtered_resize(node: Node, b: Builder) -> Tensor:
         # Resizing an identity matrix along its rows gives the filter.
         others = {"size": 1, "scale": 1.0, "translation": 0.0}
         along = {name: [pair[axis - 1].item(), others[name]] for name, pair in given.items()}
-        with tf.__internal__.eager_context.eager_mode():
+        with tf_internals.eager_mode():
             matrix = op(images=tf.eye(old)[None, :, None, :], **along, **attrs)[0, :, 0].numpy().T
         rows = b.move_axis(x, axis, -1)
         y = linear.dense(b, rows, literal(matrix), matrix.shape[1], linear.Epilogue())
