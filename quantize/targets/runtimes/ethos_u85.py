@@ -27,6 +27,7 @@ def _resize(op: Op) -> str | None:
 TARGET = dataclasses.replace(
     _U55,
     name="ethos-u85",
+    vela=("ethos-u85-256", "Ethos_U85_SYS_Flash_High"),
     kernels=(_U55.kernels or frozenset()) | _MASKS | names("CAST GATHER LOOKUP REVERSE_V2 TILE"),
     only_8_bits=names("GELU"),
     max_padded_stride=math.inf,
