@@ -1,4 +1,4 @@
-"""Errors that the user can mend. Each message names the cause and the remedy."""
+"""Errors that the user can correct. Each message names the cause and the remedy."""
 
 
 class QuantizeError(ValueError):

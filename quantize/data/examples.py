@@ -25,9 +25,12 @@ class Examples(Samples):
     extremes: Samples | None = None  # Those that matter to the most tensors come first.
     # For a tensor's name, the rows of `extremes` at which it is least and greatest.
     extreme_rows: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    others: tuple[int, ...] = ()  # The rows of `extremes` that are not among these samples too.
 
     def with_extremes(self) -> Samples:
-        return self.joined(self.extremes) if self.extremes else self
+        return (
+            self.joined(self.extremes.take(np.array(self.others, int))) if self.extremes else self
+        )
 
 
 def hold_out(
@@ -44,8 +47,8 @@ def hold_out(
     rare = [] if samples.rare is None else np.flatnonzero(samples.rare).tolist()
     unfitted = math.ceil(total * HELD_OUT) if effort == "best" else total
     room = max(_LEAST, min(_MOST_VALUES // max(1, sum(x[0].size for x in samples.inputs)), _MOST))
-    rows = samples.tuning_order(is_series)[-min(max(_LEAST, unfitted), room) :]
-    held = samples.take(np.sort(np.setdiff1d(rows, rare)))
+    last = samples.tuning_order(is_series)[-min(max(_LEAST, unfitted), room) :]
+    held = samples.take(chosen := np.setdiff1d(last, rare))
 
     # The model's last tensors decide what the user sees, so their rows come first among equals.
     votes = collections.Counter(row for rows in reversed([*extreme_rows.values()]) for row in rows)
@@ -62,4 +65,5 @@ def hold_out(
             name: tuple(places[row] for row in rows if row in places)
             for name, rows in extreme_rows.items()
         },
+        others=tuple(i for row, i in places.items() if row not in chosen),
     )

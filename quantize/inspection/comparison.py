@@ -26,7 +26,8 @@ from quantize.settings import Rule, Settings
 from quantize.simulation.model import QuantizedModel
 
 MAX_SAMPLES = 5000
-_STANDS_OUT = 0.2  # A share of the error.
+_STANDS_OUT, _LEAST_SHOWN = 0.2, 0.005  # Shares of the error.
+_MOST_ROWS = 15
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -71,7 +72,7 @@ class Comparison:
 
     @property
     def rule(self) -> Rule | None:
-        """The rule that would mend the worst layer. Put it before any others."""
+        """The rule that would remove the worst layer's error. Put it before any others."""
         return self.ranking[0].rule if self.layers else None
 
     @property
@@ -136,13 +137,16 @@ class Comparison:
             f"On {self.samples:,} samples:",
             *(f"  {line}" for line in self.figures()),
         ]
-        if self.layers:
+        if shown := [x for x in self.ranking[:_MOST_ROWS] if x.share >= _LEAST_SHOWN]:
             rows = [
                 (f"{x.share:.1%}", f"{x.sqnr:.1f}", x.cause, x.kernel, x.width, x.name)
-                for x in self.ranking
+                for x in shown
             ]
             head = ("share", "SQNR", "cause", "kernel", "width", "layer")
             lines += ["", table(head, rows, numeric=(0, 1))]
+            if rest := self.ranking[len(shown) :]:
+                share = sum(x.share for x in rest)
+                lines.append(f"The other {len(rest)} layers cause {share:.1%} of the error.")
         if self.advice and self.rule:
             lines += ["", self.advice, f"  {json.dumps(self.rule.to_json())}"]
         return "\n".join(lines)

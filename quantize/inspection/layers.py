@@ -143,7 +143,7 @@ def _as_read(file: tflite.File, tensor: FileTensor) -> FileTensor:
     return tensor
 
 
-def _main_steps(ops: Sequence[Op], paired: Collection[Tensor]) -> dict[Tensor, Op]:
+def _main_ops(ops: Sequence[Op], paired: Collection[Tensor]) -> dict[Tensor, Op]:
     """Returns the op that stands for each tensor: one with weights, if it has no site itself."""
     main: dict[Tensor, Op] = {}
     for op in ops:
@@ -170,7 +170,7 @@ def find_sites(pair: PairedRun) -> list[Site]:
             stored = {y: tensor for y, tensor in stored.items() if y not in op.outputs}
     for i in pair.selections:
         stored.pop(lowered.outputs[i], None)
-    main = _main_steps(lowered.ops, stored)
+    main = _main_ops(lowered.ops, stored)
     sites += [Site(op.layer, y, stored[y], op) for y, op in main.items() if y in stored]
     by_tensor: dict[FileTensor, Site] = {}
     for site in sites:

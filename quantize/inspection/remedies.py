@@ -1,4 +1,4 @@
-"""What one layer costs, and the rule that would mend it."""
+"""What one layer costs, and the rule that would remove that error."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from quantize.inspection.layers import Site
 from quantize.settings import Rule
 
 OVERALL_ADVICE = {
-    "weights": "Fine-tune, or let `choose_widths` give more layers 8 bits.",
+    "weights": "Fine-tune. If weights have under 8 bits, `choose_widths` can give more layers 8.",
     "rounding": "Give the whole model 16-bit activations, or fine-tune.",
     "clipping": "Calibrate on samples like these.",
 }

@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from quantize import progress
 from quantize.analysis.error import decibels
 from quantize.analysis.scores import capped, energy
 from quantize.inspection import tflite
+from quantize.inspection.gains import Gains
 from quantize.inspection.layers import Neighbours, Site, find_sites
 from quantize.inspection.paired_runs import Batch, PairedRun
 from quantize.inspection.remedies import LayerScore, Spread, remedy
@@ -33,8 +34,8 @@ _SAMPLES = (16, 512)
 _NOISE_SAMPLES = 16  # Enough to price rounding, which only tells one cause from another.
 _PLOTTED_VALUES = 8192
 _BINS = 48
-# Channel gains are taken for equalization if they explain all but this much of a layer's error.
-_UNEXPLAINED = 0.25
+# Gains are fitted in as few batches as possible, of which only the codes are held.
+_GAIN_SAMPLES, _GAIN_VALUES = 64, 2**29
 
 
 @functools.lru_cache(maxsize=64)
@@ -49,8 +50,8 @@ def _finite(x: np.ndarray, otherwise: Any) -> np.ndarray:
 class _Tally:
     """One site's sums over all batches."""
 
-    def __init__(self, site: Site, is_output: bool) -> None:
-        self.site, self._is_output = site, is_output
+    def __init__(self, site: Site) -> None:
+        self.site = site
         self.limits = (-math.inf, math.inf)
         if site.stored.is_quantized:
             codes = np.iinfo(site.stored.dtype)
@@ -61,31 +62,17 @@ class _Tally:
         self._inner_noise = self._rounding_noise = 0.0
         self.own: Any = None  # The error that this site adds to the batch, if any.
         self._count = self._clipped = 0
-        self._moments: Any = 0.0
+        self.gains = Gains(self.limits)
         self._plotted: list[np.ndarray] = []
-
-    def _gains(self, exact: np.ndarray, held: np.ndarray) -> np.ndarray | None:
-        """Finds the factor by which the file scales each channel, to undo it in the next layer."""
-        if self._is_output or self.site.op is None or exact.ndim < 2:
-            return None
-        inside = (held > self.limits[0]) & (held < self.limits[1])
-        x, y = (np.reshape(v * inside, (-1, v.shape[-1])) for v in (exact, held))
-        products = [np.einsum("ij,ij->j", a, b) for a, b in ((x, x), (x, y), (y, y))]
-        self._moments = self._moments + np.array(products, np.float64)
-        xx, xy, yy = self._moments
-        gains = np.divide(xy, xx, out=np.ones_like(xx), where=(xy > 0) & (xx > 0))
-        before, after = (np.sum(yy - 2 * g * xy + g * g * xx) for g in (1, gains))
-        return gains.astype(np.float32) if after < _UNEXPLAINED * before else None
 
     def add(self, exact: np.ndarray, held: np.ndarray, reference: Any, plotted: int) -> np.ndarray:
         """Returns the file's values in the float model's units. `charge` then prices the error."""
         self.own = None
         scaled = actual = exact
         if not np.array_equal(exact, held):  # Most ops that only move values add no error.
-            gains = self._gains(exact, held)
-            scaled, actual = (exact, held) if gains is None else (exact * gains, held / gains)
+            scaled, actual = self.gains.apply(exact), self.gains.undo(held)
             self.own = actual - exact
-            self._parts = [x if gains is None else x / gains for x in self._split(scaled, held)]
+            self._parts = list(map(self.gains.undo, self._split(scaled, held)))
         self.signal += energy(reference)
         self.noise += energy(actual - reference)
         self._count += scaled.size
@@ -95,15 +82,15 @@ class _Tally:
         return actual
 
     def _split(self, scaled: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns what the file's range clips from values, and what its grid then rounds."""
+        """Returns what the file's range clips from values, and the error of rounding the rest."""
         stored = self.site.stored
-        op = float(stored.scale[0]) if stored.is_quantized else 0.0
+        scale = float(stored.scale[0]) if stored.is_quantized else 0.0
         inside = np.clip(scaled, *self.limits)
         clipping = inside - scaled
-        rounding = np.rint(inside / op) * op - inside if op else inside * 0
+        rounding = np.rint(inside / scale) * scale - inside if scale else inside * 0
         self._inner_noise += energy(held - inside)
         self._rounding_noise += energy(rounding)
-        self._clipped += int(np.count_nonzero(np.abs(clipping) > op))
+        self._clipped += int(np.count_nonzero(np.abs(clipping) > scale))
         return clipping, rounding
 
     def charge(self, slope: np.ndarray, random_slope: np.ndarray | None = None) -> None:
@@ -145,7 +132,7 @@ class _Attribution:
         self.pair = pair
         self.sites = find_sites(pair)
         self.ends = self._find_ends()
-        self.tallies = {s.tensor: _Tally(s, s.tensor in self.ends) for s in self.sites}
+        self.tallies = {s.tensor: _Tally(s) for s in self.sites}
         self._seen = 0
         self._random = np.random.default_rng(0)
         self._runner, self._execution = pair.executor(), pair.execution(keep_all=True)
@@ -176,11 +163,33 @@ class _Attribution:
                 keep(tensor, value)
         simulator.values.clear()
 
+    def _held(self, batch: Batch) -> Callable[[Tensor, Sequence[int]], np.ndarray]:
+        """Runs the file, and returns what gives a site's values in the float model's shape."""
+        stored = [site.stored for site in self.sites]
+        codes = dict(zip(self.tallies, self.pair.run_file(self._execution, batch, stored)))
+        return lambda tensor, shape: self.tallies[tensor].site.stored.decode(
+            self.pair.joined(tensor.name, codes[tensor], shape)
+        )
+
+    def fit_gains(self, batches: Iterable[Batch]) -> None:
+        """Each layer's are fitted on its inputs from the file, with the earlier gains undone."""
+
+        def visit(simulator: Any, held_at: Callable[..., Any], tensor: Tensor, value: Any) -> None:
+            if tally := self.tallies.get(tensor):
+                held = held_at(tensor, value.shape)
+                if tally.site.op and tensor not in self.ends and held.ndim > 1 and held.size:
+                    tally.gains.fit(_finite(np.asarray(value), held), held)
+                simulator.admit(tensor, tally.gains.undo(held))
+
+        for batch in batches:
+            simulator = self._runner.simulator(batch.inputs)
+            self._runner.run(batch.inputs, functools.partial(visit, simulator, self._held(batch)))
+        self._runner, self._execution.state = self.pair.executor(), None
+
     def add(self, batch: Batch, plotted: int) -> None:
         floats: dict[Tensor, Any] = {}
         self._runner.run(batch.inputs, floats.__setitem__)
-        stored = [site.stored for site in self.sites]
-        codes = dict(zip(self.tallies, self.pair.run_file(self._execution, batch, stored)))
+        held_at = self._held(batch)
         gaps, signs, halfway = {}, {}, {}
 
         def as_in_file(tensor: Tensor, value: Any) -> Any:
@@ -188,9 +197,7 @@ class _Attribution:
                 self.tallies[tensor],
                 *map(np.asarray, (value, floats[tensor])),
             )
-            held = tally.site.stored.decode(
-                self.pair.joined(tensor.name, codes[tensor], exact.shape)
-            )
+            held = held_at(tensor, exact.shape)
             # A mask's infinities are no error of the file's.
             exact, reference = _finite(exact, held), _finite(reference, held)
             actual = tally.add(exact, held, reference, plotted)
@@ -234,6 +241,7 @@ def score_layers(pair: PairedRun) -> tuple[list[LayerScore], list[Site]]:
     count = min(total, int(np.clip(_TOTAL_VALUES * pair.call_size // values, *_SAMPLES)))
     # A stateful model's samples follow one another; other data may be sorted by class.
     rows = np.arange(count) if pair.program.states else np.arange(count) * total // count
+    attribution.fit_gains(pair.batches(rows[:_GAIN_SAMPLES], _GAIN_VALUES // values))
     with progress.bar("Ranking layers", count) as advance:
         for batch in pair.batches(rows, _BATCH_VALUES // values):
             attribution.add(batch, math.ceil(_PLOTTED_VALUES * len(batch.rows) / count))

@@ -1,0 +1,46 @@
+"""Finds the factors by which a file scales a tensor's channels, for the next layer to undo."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+# Gains are taken for equalization if they explain all but this much of a tensor's error, and if
+# that error is more than rounding gives.
+_UNEXPLAINED, _LEAST_ERROR = 0.25, 0.01
+_LEAST_ROWS = 4  # One value for each channel fits any gain.
+
+
+class Gains:
+    def __init__(self, limits: tuple[float, float]) -> None:
+        """`limits` are the ends of the tensor's range in the file."""
+        self.factors: np.ndarray | None = None  # From the float model's units to the file's.
+        self._limits = limits
+        self._moments: Any = 0.0
+        self._rows = 0
+
+    def fit(self, exact: np.ndarray, held: np.ndarray) -> None:
+        """Takes more of the float layer's results, and what the file holds for them."""
+        x, y = (np.reshape(v, (-1, v.shape[-1])) for v in (exact, held))
+        inside = (y > self._limits[0]) & (y < self._limits[1])
+        pairs = ((x, x), (y, y), (x * inside, x), (x * inside, y), (y * inside, y))
+        products = [np.einsum("ij,ij->j", a, b) for a, b in pairs]
+        self._moments = self._moments + np.array(products, np.float64)
+        self._rows += len(x)
+        all_xx, all_yy, xx, xy, yy = self._moments
+        # A channel that rounding wiped out fits a gain near zero, and undoing that would blow its
+        # noise up. So no channel comes back with more than twice the size that it has in float.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            gains = np.fmax(xy / xx, np.sqrt(all_yy / all_xx) / np.where(xy > 0, 2, 1))
+        gains = np.where(np.isfinite(gains) & (gains > 0), gains, 1)
+        explained = np.divide(xy**2, xx, out=np.zeros_like(xx), where=xx > 0)
+        before, after = np.sum(yy - 2 * xy + xx), np.sum(yy - explained)
+        is_scaled = after < _UNEXPLAINED * before and before > _LEAST_ERROR * yy.sum()
+        self.factors = gains.astype(np.float32) if is_scaled and self._rows >= _LEAST_ROWS else None
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        return values if self.factors is None else values / self.factors
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        return values if self.factors is None else values * self.factors
