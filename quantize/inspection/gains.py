@@ -29,10 +29,10 @@ class Gains:
         self._moments = self._moments + np.array(products, np.float64)
         self._rows += len(x)
         all_xx, all_yy, xx, xy, yy = self._moments
-        # A channel that rounding wiped out fits a gain near zero, and undoing that would blow its
-        # noise up. So no channel comes back with more than twice the size that it has in float.
+        # Least squares would give a channel that rounding wiped out a gain near zero, and undoing
+        # that would blow its noise up. A ratio of energies keeps each at its size in float.
         with np.errstate(divide="ignore", invalid="ignore"):
-            gains = np.fmax(xy / xx, np.sqrt(all_yy / all_xx) / np.where(xy > 0, 2, 1))
+            gains = np.sqrt(np.fmax(yy / xx, all_yy / all_xx))
         gains = np.where(np.isfinite(gains) & (gains > 0), gains, 1)
         explained = np.divide(xy**2, xx, out=np.zeros_like(xx), where=xx > 0)
         before, after = np.sum(yy - 2 * xy + xx), np.sum(yy - explained)

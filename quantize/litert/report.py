@@ -85,6 +85,13 @@ class ExportReport:
         """The share of predictions that differ from the float model's, if there are any."""
         return self.accuracy.changed if self.accuracy else None
 
+    def _agreement(self) -> str:
+        return (
+            f"LiteRT against the simulation, in integer levels: each op alone is within "
+            f"{self.mismatch}; carried through all ops, that moves the outputs by "
+            f"{self.output_mismatch:.2f} on average"
+        )
+
     def __str__(self) -> str:
         ops = ", ".join(f"{count} {name}" for name, count in self.ops.items())
         kind = f"{len(self.floats)} ops in float" if self.floats else "fully integer"
@@ -98,9 +105,7 @@ class ExportReport:
             f"ops: {ops}",
             *(self.footprint.lines() if self.footprint else ()),
             *([f"runs on {self.oldest_release} and later"] if self.oldest_release else []),
-            f"LiteRT against the simulation, in integer levels: each op alone is within "
-            f"{self.mismatch}; carried through all ops, that moves the outputs by "
-            f"{self.output_mismatch:.2f} on average",
+            *([] if self.scheme else [self._agreement()]),
             *(f"float: {line}" for line in float_lines(self.floats)),
         ]
         return "\n  ".join([f"{self.path}: {self.bytes:,} bytes, {kind}", *lines])

@@ -313,6 +313,21 @@ class RankingTest(tf.test.TestCase, parameterized.TestCase):
         self.assertGreater(found.layers[1].sqnr, 25)
         self.assertEqual(found.ranking[0].name, "third/MatMul")
 
+    def test_a_rescaled_channel_that_is_dead_takes_no_blame(self):
+        model, twin = classifier(), classifier()
+        gains = np.where(np.arange(48) < 2, 2e-3, np.exp(oracles.normal(48) / 2))
+        first, second = twin.get_layer("first"), twin.get_layer("second")
+        first.set_weights([w * gains for w in first.get_weights()])
+        for each in (model, twin):
+            each.get_layer("second").kernel.assign(second.kernel * (np.arange(48) >= 2)[:, None])
+        second.kernel.assign(second.kernel / gains[:, None])
+        found = quantize.compare(
+            model, convert(twin, rules={"third": {"weight_bits": 4}})[1], blobs()
+        )
+        self.assertGreater(min(layer.sqnr for layer in found.layers), 10)
+        self.assertEqual(found.ranking[0].name, "third/MatMul")
+        self.assertRegex(str(found), r"The other \d layers cause")
+
     def test_after_fine_tuning(self):
         model = classifier()
         qmodel, _ = convert(model, rules={"second": {"weight_bits": 2}})
