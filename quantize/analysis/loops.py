@@ -27,7 +27,7 @@ class Vertex:
     weights: Hashable = None  # What identifies the real constants that it reads, if any.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
     """Tensors go by the one that the first step has in their place."""
 
@@ -53,6 +53,11 @@ class Loop:
                 varying.update(vertex.outputs)
                 found.append(vertex)
         return found
+
+    @property
+    def results(self) -> list[list[Any]]:
+        """The series of the tensors that depend on a state."""
+        return [self.series[y] for vertex in self.recurrent for y in vertex.outputs]
 
 
 def find_loops(vertices: Sequence[Vertex]) -> list[Loop]:

@@ -165,17 +165,13 @@ def _row(x: FileTensor, op: Operator) -> tuple[FileTensor, int, int] | None:
     return (op.inputs[0], cut[0][0], cut[0][1][0]) if is_row else None
 
 
-def _states(loop: Loop) -> list[list[FileTensor]]:
-    return [loop.series[y] for vertex in loop.recurrent for y in vertex.outputs]
-
-
 def _collect(
     op: Operator, loops: list[Loop], scans: list[Scan], producers: dict[FileTensor, Operator]
 ) -> None:
     """Lets a scan fill a PACK's result, or the part of it after the steps that came before."""
     axis, (y,) = op.attrs["axis"] % len(op.outputs[0].shape), op.outputs
     for loop, scan in zip(loops, scans):
-        for series in _states(loop):
+        for series in loop.results:
             for step in (1, -1):
                 rows = op.inputs[::step]
                 if rows[-scan.length :] != series:
@@ -192,7 +188,7 @@ def _collect(
 
 def _offer_results(loop: Loop, scan: Scan, producers: dict[FileTensor, Operator]) -> None:
     """Makes every step's tensors come from the scan. Those that nothing reads are dropped later."""
-    for series in _states(loop):
+    for series in loop.results:
         rows = [*series[: scan.length - 1], series[0].like(series[0].name)]
         (whole,) = pack(rows, 0, f"{series[0].name}/steps").outputs
         scan.results[whole] = Rows(series[0], 0, range(scan.length))

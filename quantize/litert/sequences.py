@@ -2,108 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from quantize.errors import ExportError
 from quantize.litert import checking, flatbuffer, legalize, rolling, streaming
 from quantize.litert.operators import FileGraph
-from quantize.simulation.simulator import Simulator
+from quantize.litert.runtime import Runtime, RuntimeFailure
+from quantize.simulation.model import QuantizedModel
 from quantize.targets import TARGETS
 
-
-class SequenceForm(NamedTuple):
-    graph: FileGraph
-    notes: Sequence[str] = ()
+Arrays = list[np.ndarray]
+_REMEDY = (
+    "The file was not written. That is a fault in tf-graph-quantize; without stream_frames, and "
+    "with batch_size=None, every step is written out."
+)
 
 
 def rewritten(
-    graph: FileGraph, whole: bytes, simulator: Simulator, stream_frames: Any, has_signatures: bool
-) -> SequenceForm | None:
-    """Returns a legal graph that LiteRT has run with the results of the file `whole`.
+    graph: FileGraph, whole: FileGraph, sample: Arrays, qmodel: QuantizedModel, frames: Any
+) -> tuple[FileGraph, Arrays] | None:
+    """Returns a legal graph that gave the results of the file `whole`, and its inputs for a call.
 
     `graph` is that file's before legalization. Returns None if there is nothing to change.
     """
-    plan, streamed = simulator.plan, None
+    plan, streamed = qmodel.plan, None
     is_open = any(x.open_axes for x in graph.inputs)
-    if stream_frames is not None:
-        if is_open or plan.states or has_signatures:
+    if frames is not None:
+        if is_open or plan.states or qmodel.program.signatures:
             raise ExportError(
                 "stream_frames takes a model with one signature and no states of its own, at fixed "
                 "sizes. Give every size in batch_size and input_shapes, or leave stream_frames out."
             )
         layers = {graph.simulated[y.name]: op.layer for y, op in reversed(plan.producers.items())}
-        streamed = streaming.stream(graph, stream_frames, layers)
+        streamed = streaming.stream(graph, frames, layers)
     form = streamed.graph if streamed else graph
     form = form if is_open else rolling.roll(form, TARGETS[plan.settings.target])
     if form is graph:
         return None
     legalize.legalize(form, plan.settings.target)
-    inputs = [x.encode(simulator.values[t.name].numpy()) for x, t in zip(graph.inputs, plan.inputs)]
-    content, expected = flatbuffer.encode(form), _runner(whole)(inputs)
-    if not streamed:
-        checking.invoke(content, inputs)  # As users will.
-        _compare(graph, _runner(content)(inputs), expected)
-        return SequenceForm(form)
-    _compare(graph, *_stream_results(streamed, content, inputs, expected))
-    return SequenceForm(form, streamed.notes())
+    try:
+        # How the default kernels round depends on their operands' sizes.
+        expected = checking.outputs_of(whole, sample, "reference")
+        if not streamed:
+            _compare(graph, zip(checking.outputs_of(form, sample, "reference"), expected))
+            checking.outputs_of(form, sample)  # It must also run as users will run it.
+            return form, sample
+        calls = _calls(streamed, form, sample)
+        checking.outputs_of(form, calls[-1][0])
+    except RuntimeFailure as error:
+        raise ExportError(
+            f"LiteRT cannot run the file as a loop or a stream: {error} {_REMEDY}"
+        ) from None
+    _compare(graph, _paired(streamed, [outputs for _, outputs in calls], expected))
+    notes = [*graph.notes, *streamed.notes()]
+    return dataclasses.replace(form, notes=notes, metadata=graph.metadata), calls[-1][0]
 
 
-def _runner(content: bytes) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-    """Uses the reference kernels: how the faster ones round depends on their operands' sizes."""
-    kernels = OpResolverType.BUILTIN_REF
-    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
-    interpreter.allocate_tensors()
-    sources, results = interpreter.get_input_details(), interpreter.get_output_details()
-
-    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        for port, x in zip(sources, inputs):
-            interpreter.set_tensor(port["index"], x)
-        interpreter.invoke()
-        return [interpreter.get_tensor(port["index"]) for port in results]
-
-    return run
-
-
-def _stream_results(
-    streamed: streaming.Streamed, content: bytes, inputs: list[Any], expected: list[Any]
-) -> tuple[list[Any], list[Any]]:
-    """Returns a stream's outputs and the whole file's, cut to the frames that both have."""
-    size, count = streamed.frames, len(expected)
-    states = [x.encode(np.zeros(x.shape)) for x in streamed.graph.inputs[len(inputs) :]]
-    run, calls = _runner(content), []
-    for first in range(0, streamed.length, size):
-        places = range(first, first + size)
-        frames = [
-            x.take(places, 1, mode="clip") if s else x for x, s in zip(inputs, streamed.inputs)
-        ]
-        if not first:
-            checking.invoke(content, [*frames, *states])
-        results = run([*frames, *states])
-        calls.append(results[:count])
-        states = results[count:]
-    pairs = []
-    for stream, parts, whole in zip(streamed.outputs, zip(*calls), expected):
-        if stream:
-            joined = np.moveaxis(np.concatenate(parts, stream.axis), stream.axis, 0)[
-                -stream.offset :
-            ]
-            whole = np.moveaxis(whole, stream.axis, 0)
-            pairs.append((joined[: len(whole)], whole[: len(joined)]))
-        else:  # Unless a call ends where the sequence does, no window is the whole file's.
-            pairs.append((whole if streamed.length % size else parts[-1], whole))
-    return [actual for actual, _ in pairs], [wanted for _, wanted in pairs]
-
-
-def _compare(graph: FileGraph, actual: Sequence[Any], expected: Sequence[Any]) -> None:
-    for y, got, wanted in zip(graph.outputs, actual, expected):
+def _compare(graph: FileGraph, pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+    for y, (actual, wanted) in zip(graph.outputs, pairs):
         # Float kernels order their sums by the size of the operands.
         slack = 1e-3 * np.abs(wanted).max(initial=0) if wanted.dtype.kind == "f" else 0
-        if not np.allclose(got, wanted, rtol=0, atol=slack):
-            raise ExportError(
-                f"As a loop or a stream, the output {y.name!r} is not what the file with all its "
-                "steps written out gives, so it was not written. batch_size=None keeps that form."
-            )
+        if not np.allclose(actual, wanted, rtol=0, atol=slack):
+            raise ExportError(f"As a loop or a stream, the output {y.name!r} changes. {_REMEDY}")
+
+
+def _calls(
+    streamed: streaming.Streamed, graph: FileGraph, sample: Arrays
+) -> list[tuple[Arrays, Arrays]]:
+    """Feeds a whole sequence to a stream, and returns each call's inputs and outputs."""
+    states = [x.encode(np.zeros(x.shape)) for x in graph.inputs[len(sample) :]]
+    runtime, calls = Runtime(flatbuffer.encode(graph), "reference"), []
+    results = list(map(graph.tensors.index, graph.outputs))
+    for first in range(0, streamed.length, streamed.frames):
+        places = range(first, first + streamed.frames)
+        pairs = zip(sample, streamed.inputs)
+        inputs = [
+            *(x.take(places, 1, mode="clip") if is_cut else x for x, is_cut in pairs),
+            *states,
+        ]
+        calls.append((inputs, *runtime.run([dict(enumerate(inputs))], results)))
+        states = calls[-1][1][len(streamed.outputs) :]
+    return calls
+
+
+def _paired(
+    streamed: streaming.Streamed, calls: Sequence[Arrays], expected: Arrays
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields a stream's outputs beside the whole file's, cut to the frames that both have."""
+    for stream, parts, whole in zip(streamed.outputs, zip(*calls), expected):
+        if stream:
+            joined = np.moveaxis(np.concatenate(parts, stream.axis), stream.axis, 0)
+            joined, whole = joined[-stream.offset :], np.moveaxis(whole, stream.axis, 0)
+            yield joined[: len(whole)], whole[: len(joined)]
+        else:  # Unless a call ends where the sequence does, no window is the whole file's.
+            yield whole if streamed.length % streamed.frames else parts[-1], whole

@@ -62,6 +62,10 @@ def bypass_shape_chains(view: Graph, computed: Collection[str]) -> None:
 
     `computed` names the tensors that are needed anyway.
     """
+    for node in view:  # A stacked layer sizes its state by all the steps of the layer before.
+        if node.op in SHAPE_READERS and (steps := node.inputs[0].node).op == "Pack":
+            firsts = steps.inputs[:1] * len(steps.inputs)
+            node.set_input(0, view.add_copy(steps, f"{steps.name}/shaped", firsts).output())
     readers = [
         node
         for node in view

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from graph_transforms.affine import LINK_OPS
+from graph_transforms.affine import LINK_OPS, SHAPE_READERS
+from graph_transforms.graph import reachable
+from quantize.analysis.loops import Loop
 from quantize.errors import ModelError
 from quantize.input_to_ops import InputToOps
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
 from quantize.kernels.table import compute
+from quantize.simulation import looping
 from quantize.simulation.quantizers import straight_through
 from quantize.simulation.simulator import Simulator
 
@@ -51,6 +54,8 @@ class Rewiring:
         self._undisturbed = {name: self.operation(name).inputs[0] for name in detours}
         for name, tensor in detours.items():
             take_detour(consumers, name, self.graph.get_tensor_by_name(tensor))
+        # A loop's inputs may take a size from one of its results, which would then be a cycle.
+        self._feeding: set[tf.Operation] = set()
         # Collected before anything is built, or new ops would be made to read themselves.
         self._uses = {
             tensor.name: consumers.uses(tensor)
@@ -62,14 +67,36 @@ class Rewiring:
 
     def run(self) -> list[tf.Tensor]:
         self._admit(self.plan.inputs)
-        for op in self.plan.ops:
-            with tf.name_scope(f"{op.layer.partition(':')[0]}/quantized/"):
-                self._admit(op.tensors)
-                self.build(op)
-            for y in op.outputs:
+        items = looping.schedule(self.plan, self.detours)
+        for item in items:
+            if isinstance(item, Loop):
+                made = looping.build_loop(item, self.values, self.build, self._read_by(items))
+                results = (self.values[y.name].op for y in made)
+                self._feeding.update(reachable(results, lambda op: (x.op for x in op.inputs)))
+            else:
+                with tf.name_scope(f"{item.layer.partition(':')[0]}/quantized/"):
+                    self._admit(item.tensors)
+                    self.build(item)
+                made = list(item.outputs)
+            for y in made:
                 self._publish(y)
         self._admit(self.plan.outputs)
         return [self.values[tensor.name] for tensor in self.plan.outputs]
+
+    def _read_by(self, items: Sequence[Op | Loop]) -> set[Tensor]:
+        """Returns the tensors that are needed outside a loop's steps, as by a loss or dropout."""
+        planned = {name for op in self.plan.ops for name in op.nodes} - self.detours.keys()
+        read = {*self.plan.outputs}
+        for item in items:
+            if isinstance(item, Loop):
+                read.update(item.series, *(item.series[x] for x in item.sequences))
+            else:
+                read.update(item.tensors)
+        for tensor, live in self.live.items():
+            users = (op for op, _ in self._uses[live.name])
+            if any(op.name not in planned and op.type not in SHAPE_READERS for op in users):
+                read.add(tensor)
+        return read
 
     def _admit(self, tensors: Sequence[Tensor]) -> None:
         """Takes in from the graph what no op makes."""
@@ -81,7 +108,8 @@ class Rewiring:
     def _publish(self, tensor: Tensor) -> None:
         live, value = self.live.get(tensor), self.values[tensor.name]
         if live is not None and live is not value and live.dtype == value.dtype:
-            self.consumers.reroute(self._uses[live.name], value)
+            uses = [use for use in self._uses[live.name] if use[0] not in self._feeding]
+            self.consumers.reroute(uses, value)
 
     def build(self, op: Op) -> None:
         """Puts an op's results into the simulator's values."""
