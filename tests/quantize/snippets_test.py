@@ -132,6 +132,17 @@ def session_names():
     }
 
 
+def tflite_names():
+    names = keras_names()
+    content = tf.lite.TFLiteConverter.from_keras_model(names["model"]).convert()
+    pathlib.Path("float.tflite").write_bytes(content)
+    return names
+
+
+def image_names():
+    return {"qmodel": quantize.prepare(lambda x: tf.reduce_mean(x, [1, 2]), normal(16, 4, 4, 3))}
+
+
 def run(command):
     arguments = shlex.split(command, comments=True)
     with mock.patch.dict(os.environ, TF_CPP_MIN_LOG_LEVEL="2"):  # Leaves the loggers as they are.
@@ -150,6 +161,8 @@ class SnippetsTest(tf.test.TestCase, parameterized.TestCase):
         ("lost-accuracy", keras_names),
         ("targets", keras_names),
         ("reference", keras_names),
+        ("tflite-files", tflite_names),
+        ("metadata", image_names),
         ("commands", command_files),
         ("frozen-graphs", graph_files),
         ("graph-transforms", graph_files),
