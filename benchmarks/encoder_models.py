@@ -76,9 +76,8 @@ def bert(repository: str, data: pathlib.Path) -> Case:
             w.table[f"embeddings.{name}_embeddings.weight"]
             for name in ("word", "position", "token_type")
         )
-        x = w.norm(
-            "embeddings.LayerNorm", tf.gather(words, ids) + (places[:TOKENS] + kinds[0]), 1e-12
-        )
+        rows = tf.reshape(tf.gather(words, tf.reshape(ids, [-1])), [-1, TOKENS, words.shape[1]])
+        x = w.norm("embeddings.LayerNorm", rows + (places[:TOKENS] + kinds[0]), 1e-12)
         shares = tf.cast(is_token, tf.float32)
         mask = tf.reshape(shares * 1e9 - 1e9, [-1, 1, 1, TOKENS])
         for layer in (f"encoder.layer.{i}" for i in range(w.count("query.bias"))):

@@ -46,11 +46,31 @@ def converter_file(case: Any, scheme: str) -> bytes:
     return bytes(converter.convert())
 
 
+def _with_lookups(content: bytes) -> bytearray:
+    """Rewrites each GATHER as EMBEDDING_LOOKUP, or ai-edge-quantizer would leave tables float."""
+    import flatbuffers
+    from ai_edge_litert import schema_py_generated as schema
+
+    model, kinds = schema.ModelT.InitFromPackedBuf(content, 0), schema.BuiltinOperator
+    for number, code in enumerate(model.operatorCodes):
+        if code.builtinCode == kinds.GATHER:
+            code.builtinCode = code.deprecatedBuiltinCode = kinds.EMBEDDING_LOOKUP
+            for op in (op for op in model.subgraphs[0].operators if op.opcodeIndex == number):
+                op.inputs, op.builtinOptions, op.builtinOptionsType = (
+                    op.inputs[::-1].copy(),
+                    None,
+                    0,
+                )
+    builder = flatbuffers.Builder(len(content))
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return builder.Output()
+
+
 def ai_edge_quantizer_file(case: Any, bits: int) -> bytes:
     """Dynamic range, with blocks of 32 at 4 bits."""
     from ai_edge_quantizer import quantizer, recipe
 
-    tool = quantizer.Quantizer(bytearray(converter_file(case, "float")))
+    tool = quantizer.Quantizer(_with_lookups(converter_file(case, "float")))
     chosen = recipe.dynamic_wi8_afp32() if bits == 8 else recipe.dynamic_wi4b32_afp32()
     tool.load_quantization_recipe(chosen)
     return bytes(tool.quantize().quantized_model)
