@@ -88,8 +88,8 @@ def _derive(plan: Plan, evaluate: Evaluator) -> dict[Tensor, Interval]:
         if x.dtype in ("uint8", "bool"):
             known[x] = 0.0, 255.0 if x.dtype == "uint8" else 1.0
     for tensor in (*plan.inputs, *(y for op in plan.ops for y in op.outputs)):
-        if tensor.is_real and (grid := plan.range_of(tensor)).fixed:
-            known[tensor] = quantizers.fixed_bounds(grid)
+        if tensor.is_real and (trained := plan.range_of(tensor)).fixed:
+            known[tensor] = quantizers.fixed_bounds(trained)
 
     def forwards() -> None:
         for op in plan.ops:
@@ -187,9 +187,9 @@ def _source(op: Op, result: Interval, evaluate: Evaluator) -> Interval | None:
 
 
 def keep_weight_grids(program: Program, plan: Plan) -> Plan:
-    """Keeps weights that were trained on one FakeQuant grid on it, so they are not rounded twice.
+    """Keeps the one scale that FakeQuant trained weights with, so they are not rounded twice.
 
-    That grid may be lopsided. A channel that reaches past the symmetric codes gets a wider one.
+    Its range may be asymmetric. A channel that passes the symmetric codes gets a larger scale.
     """
     if not any(node.op.startswith("FakeQuant") for node in program.graph_def.node):
         return plan
@@ -207,9 +207,9 @@ def keep_weight_grids(program: Program, plan: Plan) -> Plan:
         rounded = tf.raw_ops.FakeQuantWithMinMaxArgs(inputs=stored, **fake_quant)
         weights = np.abs(Evaluator(lambda name: rounded)(parts[0]))
         levels = 2 ** fake_quant["num_bits"] - 1 - fake_quant["narrow_range"]
-        reach = (fake_quant["max"] - fake_quant["min"]) / levels * (2 ** (op.weights.bits - 1) - 1)
+        limit = (fake_quant["max"] - fake_quant["min"]) / levels * (2 ** (op.weights.bits - 1) - 1)
         largest = weights.reshape(-1, weights.shape[-1] if op.weights.per_channel else 1).max(0)
-        shares = np.maximum(reach / np.where(largest > 0, largest, reach), 1.0)
+        shares = np.maximum(limit / np.where(largest > 0, largest, limit), 1.0)
         return op.replace(clip_ratio=literal(shares if op.weights.per_channel else shares[0]))
 
     return dataclasses.replace(plan, ops=tuple(map(keep, plan.ops)))

@@ -99,14 +99,19 @@ class DecodedFile:
             for entry in _listed(model.metadata)
         }
         self.signatures = {
-            _text(table.signatureKey): self.signature_of(table.subgraphIndex, table)
+            _text(table.signatureKey): self._signature(table.subgraphIndex, table)
             for table in _listed(model.signatureDefs)
         }
         # An older file has no signatures, and its tensors' own names serve.
         on_first = (s for s in self.signatures.values() if s.graph is self.graphs[0])
-        self.main = next(on_first, None) or self.signature_of(0, schema.SignatureDefT())
+        self.main = next(on_first, None) or self._signature(0, schema.SignatureDefT())
 
-    def signature_of(self, index: int, table: Any) -> Signature:
+    def first_quantized(self) -> FileTensor | None:
+        """Returns None for a float file."""
+        tensors = (x for indexed in self.indexed for x in indexed)
+        return next((x for x in tensors if x.is_quantized and "int" in x.dtype), None)
+
+    def _signature(self, index: int, table: Any) -> Signature:
         def named(tensors: list[FileTensor], entries: Any) -> dict[str, FileTensor]:
             pairs = [(_text(e.name), self.indexed[index][e.tensorIndex]) for e in _listed(entries)]
             found: dict[str, FileTensor] = {}

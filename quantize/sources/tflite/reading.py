@@ -62,7 +62,8 @@ def origin(file: DecodedFile, request: Request) -> Origin:
     names = tuple(x.name for x in (*signature.inputs.values(), *signature.outputs.values()))
     files = {}
     if request.inputs or request.outputs or request.feeds:
-        names, _ = (), entries.pop(metadata.ENTRY, None)
+        names = ()
+        entries.pop(metadata.ENTRY, None)
     else:
         unpacked = contextlib.suppress(zipfile.BadZipFile, zlib.error, ValueError, RuntimeError)
         with unpacked, zipfile.ZipFile(io.BytesIO(file.content)) as archive:
@@ -80,11 +81,8 @@ def read(model: str | os.PathLike[str] | bytes, request: Request) -> Source:
         )
     signature = file.signatures.get(request.signature or "", file.main)
     graph, known = signature.graph, {**signature.outputs, **signature.inputs}
-    inputs = (
-        _find(graph, [*request.inputs, *request.feeds], known)
-        if request.inputs
-        else signature.inputs
-    )
+    inputs = _find(graph, request.inputs, known) or signature.inputs
+    inputs |= _find(graph, list(request.feeds), known)
     outputs = _find(graph, request.outputs, known) or signature.outputs
     graph.inputs, graph.outputs = list(inputs.values()), list(outputs.values())
     translator = Translator()
@@ -111,13 +109,12 @@ def read(model: str | os.PathLike[str] | bytes, request: Request) -> Source:
 
 
 def _refuse_quantized(file: DecodedFile) -> None:
-    for tensor in (x for tensors in file.indexed for x in tensors):
-        if tensor.is_quantized and "int" in tensor.dtype:
-            raise ModelError(
-                f"{file.path} is an already quantized .tflite file: {layer_name(tensor)!r} is "
-                f"{tensor.dtype}. Give the float32 or float16 file, or the model that it was "
-                "converted from. `inspect` and `compare` take a quantized file as it is."
-            )
+    if tensor := file.first_quantized():
+        raise ModelError(
+            f"{file.path} is an already quantized .tflite file: {layer_name(tensor)!r} is "
+            f"{tensor.dtype}. Give the float32 or float16 file, or the model that it was "
+            "converted from. `inspect` and `compare` take a quantized file as it is."
+        )
 
 
 def _find(

@@ -65,10 +65,9 @@ class Translator:
         self._running.append(graph)
         for op in needed(graph.operators, graph.inputs, graph.outputs):
             name = layer_name(op.outputs[0]) if op.outputs else op.code
+            scope = op.code.lower() if op.calls else name  # A subgraph's tensors have full names.
             try:
-                with tf.name_scope(
-                    op.code.lower() if op.calls else name
-                ):  # Bodies have full names.
+                with tf.name_scope(scope):
                     results = tf.nest.flatten(self._apply(op, [values[x] for x in op.inputs]))
             except ModelError:
                 raise
@@ -95,7 +94,11 @@ class Translator:
         elif op.code in KERNELS and hasattr(schema.BuiltinOperator, op.code):
             compute, operands = _row(op, operands, attrs)
         else:
-            sources = [layer_name(x) for x in op.inputs if is_activation(x)]
+            names = list(map(layer_name, self._running[-1].tensors))
+            sources = [
+                layer_name(x) if names.count(layer_name(x)) == 1 else x.name
+                for x in filter(is_activation, op.inputs)
+            ]
             raise ModelError(
                 f"The operator {op.code} at {layer_name(op.outputs[0])!r} has no TensorFlow form "
                 f"here. End the model before it with outputs={sources}, or give the model that "
