@@ -131,7 +131,8 @@ class Translator:
             name, value = operands
             if name in self._variables:
                 return self._variables[name].assign(value)
-            self._variables[name] = tf.Variable(value, False, name=node_name(name))
+            with tf.name_scope(""):
+                self._variables[name] = tf.Variable(value, False, name=node_name(name))
         elif op.code != "CALL_ONCE":
             raise ValueError("it calls a subgraph")
         return ()

@@ -318,11 +318,12 @@ class TfliteSourceTest(tf.test.TestCase, parameterized.TestCase):
 
     def test_variables_become_states(self):
         module = tf.Module()
-        module.total = tf.Variable(tf.ones((1, 4)))
+        module.total = tf.Variable(tf.ones((1, 4)), name="total")
         module.add = tf.function(lambda x: module.total.assign_add(x) * 2)
         function = module.add.get_concrete_function(tf.TensorSpec((1, 4)))
         content = tf.lite.TFLiteConverter.from_concrete_functions([function], module).convert()
         (state,) = self.same_function(content, normal(1, 4)).states
+        self.assertEqual(state.name, "total")
         self.assertAllEqual(state.initial, np.ones((1, 4)))
 
     def test_cutting_before_an_unknown_operator(self):
