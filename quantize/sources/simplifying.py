@@ -48,7 +48,7 @@ def simplify(draft: Draft, source: Source, *, may_be_frozen: bool) -> None:
     if source.is_traced:
         batch_norm.expand_fused_norms(graph)
     _pin_squeezes(graph)
-    read = (graph.nodes.get(name) for name in draft.variables)
+    read = (graph.nodes.get(name) for name in draft.variables if name not in draft.written)
     is_frozen = may_be_frozen and not any(node and node.op == "Placeholder" for node in read)
     results = weights.layer_results(graph) if is_frozen else ()
     fold(graph)
