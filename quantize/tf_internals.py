@@ -45,7 +45,7 @@ def function_library(graph: tf.Graph) -> list[Any]:
     return [function.cached_definition for function in graph._functions.values()]
 
 
-def has_node(graph: tf.Graph, name: str) -> bool:
+def has_node(graph: tf.Graph, name: str | None) -> bool:
     return name in graph._nodes_by_name
 
 

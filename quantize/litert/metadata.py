@@ -23,9 +23,9 @@ from quantize.settings import check_choice
 ENTRY = "TFLITE_METADATA"
 _AXIS_LABELS, _VALUE_LABELS = 2, 3
 _COLOR_SPACES = {3: 1, 1: 2}  # By the number of channels.
-_FEATURE = {"properties": ("Feature", {})}
+_FEATURE: dict[str, Any] = {"properties": ("Feature", {})}
 _BOXES = {"properties": ("Boxes", {"index": [1, 0, 3, 2], "type": 1})}  # ymin, xmin, ymax, xmax
-_PIXELS = np.float32([[0], [255]])
+_PIXELS = np.array([[0], [255]], np.float32)
 _FAR_OUTSIDE = 8  # Times the calibrated range.
 
 
@@ -219,7 +219,7 @@ def _take_pixels(tensor: FileTensor, mean: np.ndarray, std: np.ndarray) -> None:
             "A uint8 input takes raw pixels, which one scale and zero point cannot normalize by "
             f"mean {mean.tolist()} and std {std.tolist()}. Use input_type='float32'."
         )
-    tensor.scale, tensor.zero_point = 1 / np.float32(std[:1]), round(float(mean[0]))
+    tensor.scale, tensor.zero_point = 1 / std[:1], round(float(mean[0]))
 
 
 def _with_files(content: bytes, files: Mapping[str, bytes]) -> bytes:

@@ -138,7 +138,9 @@ def _float_weights(layer: Any) -> dict[str, Any]:
             f"The layer {layer.name!r} was quantized by Keras to {mode}, which cannot be undone "
             "here. Give the model from before `quantize`, and choose `weight_bits` in `prepare`."
         )
-    codes, scale = (np.float32(getattr(layer, key)) for key in (f"_{name}", f"{name}_scale"))
+    codes, scale = (
+        np.asarray(getattr(layer, key), np.float32) for key in (f"_{name}", f"{name}_scale")
+    )
     if name == "embeddings":
         scale = scale.reshape(-1, 1)
     elif equation := getattr(layer, "equation", None):  # The scale is laid out as the result is.

@@ -85,7 +85,8 @@ def load(
     path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     with _as_model_errors(path), compressed_layers.unwrap(model):
         file = DecodedFile(model) if is_tflite(model) else None
-        signature = signature or (file and tflite.default_signatures(file, request))
+        if file and signature is None:
+            signature = tflite.default_signatures(file, request)
         if isinstance(signature, str | None):
             source = read(model, request)
         else:

@@ -137,7 +137,8 @@ def _cones(
             made = {source, *(y for inner in cone for y in inner.outputs)}
             count += 1
             if count > _CANDIDATES or not all(
-                inner.code in _IN_A_NORM and made.issuperset(filter(is_activation, inner.inputs))
+                inner.code in _IN_A_NORM
+                and all(x in made for x in inner.inputs if is_activation(x))
                 for inner in cone
             ):
                 return

@@ -69,7 +69,7 @@ def _dilated(last: Operator, producers: Producers) -> list[Operator] | None:
     is_image = conv.inputs[0].shape[1:] == (*unit, *first.outputs[0].shape[1:])
     if not (is_undone and is_image) or len(rates) != rank - 2 or (paddings < crops).any():
         return None
-    height, width = [*unit, *rates.tolist()]
+    height, width = unit + rates.tolist()
     attrs = conv.attrs | {"dilation_h_factor": height, "dilation_w_factor": width}
     chain = [
         Operator("PAD", [x, constant(np.pad(paddings - crops, [[1, 1], [0, 0]]))], []),
