@@ -24,6 +24,7 @@ from quantize.ir.graph import FloatNode
 from quantize.ir.ops import Op
 from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS
+from quantize.litert.decoding import DecodedFile, is_tflite
 from quantize.litert.examples import usual_shapes
 from quantize.litert.operators import FileTensor, Operator
 from quantize.litert.stored_weights import bits_per_weight
@@ -147,10 +148,12 @@ def inspect(
         True,
         block_size=block_size,
     )
-    is_file = tflite.is_tflite(model)
+    has_options = settings != Settings(allow_float=True) or any(loading.values())
+    # With options, a float file is a source like any other.
+    is_file = is_tflite(model) and (not has_options or DecodedFile(model).first_quantized())
     model = model if is_file else storage.load(model) or model
     if is_file or isinstance(model, QuantizedModel):
-        if settings != Settings(allow_float=True) or any(loading.values()):
+        if has_options:
             raise QuantizeError(
                 "The model is quantized already, so its widths and ends cannot be chosen. Leave "
                 "those options out, or give the float model."
