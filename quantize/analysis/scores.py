@@ -52,6 +52,7 @@ class OutputScore:
     # have no match in the other list, and the other figures are those of the matched rows.
     is_selection: bool = False
     overlap: float | None = None  # The mean intersection over union of matched boxes.
+    is_random: bool = False  # Then the figures compare two draws, and say nothing of the file.
 
     def is_far(self, margin: float = 1) -> bool:
         """Says whether the error, times `margin`, shows that the output cannot be relied on."""
@@ -73,10 +74,14 @@ class OutputScore:
         return self.is_real and is_changed and self.sqnr < 2 * FAR_SQNR
 
     def _faults(self, margin: float) -> tuple[bool, bool]:
+        if self.is_random:
+            return False, False
         is_noisy = self.sqnr + error.decibels(margin) < FAR_SQNR
         return is_noisy, (self.changed or 0) * margin > FAR_CHANGED
 
     def __str__(self) -> str:
+        if self.is_random:
+            return f"{self.name}: not measured, as it is drawn at random"
         parts = [f"SQNR {self.sqnr:.1f} dB"]
         if self.overlap is not None:
             parts.insert(0, f"{self.changed:.2%} of boxes unmatched, mean IoU {self.overlap:.3f}")
@@ -102,7 +107,7 @@ class Accuracy:
 
     @property
     def sqnr(self) -> float:
-        return min(output.sqnr for output in self.outputs)
+        return min(y.sqnr for y in [y for y in self.outputs if not y.is_random] or self.outputs)
 
     @property
     def changed(self) -> float | None:
@@ -125,7 +130,9 @@ class Accuracy:
         which = (
             f", of which tuning saw {self.fitted}" if self.fitted else " that tuning did not fit"
         )
-        head = f"against the float model, on {self.samples:,} samples{which}:"
+        head = (
+            f"against the float model, on {self.samples:,} sample{'s' * (self.samples > 1)}{which}:"
+        )
         return [head, *(f"  {output}" for output in self.outputs)]
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -24,27 +23,36 @@ _KEEPING_ROWS = re.compile(
     r"Gather.*|Reshape|Squeeze|ExpandDims|Identity.*|Cast|(Strided)?Slice|Floor(Div|Mod)|Mul|"
     r"ConcatV2|Pack"
 )
+_RANDOM, _ANY = re.compile(r".*(Random|Multinomial|TruncatedNormal).*"), re.compile(".*")
+_MOST_PORTS = 16
 Rows = tuple[np.ndarray, np.ndarray]  # The float model's, and the file's.
 
 
-def selected_nodes(graph_def: GraphDef) -> set[str]:
-    """Returns the names of the nodes whose results are selections."""
-    suppressed: set[str] = set()
-    chosen: set[str] = set()
+def _downstream(graph_def: GraphDef, starts: re.Pattern[str], through: re.Pattern[str]) -> set[str]:
+    """Returns the tensors of some types of op, and those that they reach through others."""
+    found: set[str] = set()
     for node in graph_def.node:
-        sources = {name.partition(":")[0] for name in node.input}
-        if _SUPPRESSING.fullmatch(node.op) or sources & suppressed:
-            suppressed.add(node.name)
-        elif _CHOOSING.fullmatch(node.op) or (
-            sources & chosen and _KEEPING_ROWS.fullmatch(node.op)
-        ):
-            chosen.add(node.name)
-    return suppressed | chosen
+        is_reached = any((x if ":" in x else f"{x}:0") in found for x in node.input)
+        if starts.fullmatch(node.op) or (is_reached and through.fullmatch(node.op)):
+            # The largest values come in a fixed order, whichever places they were in.
+            first = int(node.op.startswith("TopK") and not is_reached)
+            found.update(f"{node.name}:{port}" for port in range(first, _MOST_PORTS))
+    return found
 
 
-def holds_boxes(shape: Sequence[int], dtype: np.dtype) -> bool:
+def selected_tensors(graph_def: GraphDef) -> set[str]:
+    suppressed = _downstream(graph_def, _SUPPRESSING, _ANY)
+    return suppressed | _downstream(graph_def, _CHOOSING, _KEEPING_ROWS)
+
+
+def random_tensors(graph_def: GraphDef) -> set[str]:
+    """Returns those that differ from one run to the next, and so have nothing to be matched to."""
+    return _downstream(graph_def, _RANDOM, _ANY)
+
+
+def holds_boxes(values: np.ndarray, is_batch: bool) -> bool:
     """A row is four coordinates, perhaps followed by a score and a class."""
-    return dtype.kind == "f" and len(shape) in (2, 3) and 4 <= shape[-1] <= 6
+    return values.dtype.kind == "f" and values.ndim == 2 + is_batch and 4 <= values.shape[-1] <= 6
 
 
 def _corners(boxes: Rows) -> list[np.ndarray]:
@@ -64,7 +72,7 @@ class Matching:
 
     def __init__(self, wanted: np.ndarray, actual: np.ndarray, is_batch: bool) -> None:
         """With `is_batch`, the first axis counts samples, whose rows must not be mixed."""
-        self.has_boxes = holds_boxes(wanted.shape, wanted.dtype)
+        self.has_boxes = holds_boxes(wanted, is_batch)
         depth = wanted.ndim - 1 if self.has_boxes else min(1 + is_batch, wanted.ndim)
         self._shapes = wanted.shape[:depth], actual.shape[:depth]
         rows = self._rows(wanted, actual)

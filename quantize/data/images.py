@@ -101,7 +101,7 @@ def _flattened(image: Image.Image) -> Image.Image:
         Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
         for colour in ("white", "black")
     )
-    return on_black if np.min(on_white) == 255 else on_white
+    return on_black if np.asarray(on_white).min() == 255 else on_white
 
 
 def _read(path: pathlib.Path, size: tuple[int, int], channels: int) -> tuple[np.ndarray, int]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from graph_transforms.errors import suggestion
 from quantize.data.ports import Slot
@@ -125,8 +125,12 @@ def _matrix(table: Table, columns: Sequence[int]) -> np.ndarray:
 def _fits(table: Table, columns: Sequence[int], slot: Slot) -> bool:
     if len(columns) == 1 and (cells := table.cells(columns[0])).size and np.ndim(cells[0]):
         return True  # A DataFrame's column of arrays.
-    sizes = slot.shape
-    return bool(columns) and (sizes is None or None in sizes or math.prod(sizes) == len(columns))
+    return bool(columns) and _size(slot) in (None, len(columns))
+
+
+def _size(slot: Slot) -> int | None:
+    """Returns how many values a sample has, unless that may vary."""
+    return None if slot.shape is None else tf.TensorShape(slot.shape).num_elements()
 
 
 def _input(table: Table, columns: Sequence[int], slot: Slot) -> np.ndarray:
@@ -144,8 +148,8 @@ def _input(table: Table, columns: Sequence[int], slot: Slot) -> np.ndarray:
         values = np.column_stack(list(map(table.cells, columns))).astype(object)
     else:
         values = _matrix(table, columns)
-    is_flat = sizes is not None and None not in sizes and values[:1].size == math.prod(sizes)
-    return values.reshape(-1, *sizes) if is_flat and sizes is not None else values
+    is_flat = values[:1].size == _size(slot)
+    return values.reshape(-1, *tf.TensorShape(sizes)) if is_flat else values
 
 
 def _few(names: Sequence[str], most: int = 12) -> str:

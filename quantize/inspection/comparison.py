@@ -146,7 +146,7 @@ class Comparison:
             lines += ["", table(head, rows, numeric=(0, 1))]
             if rest := self.ranking[len(shown) :]:
                 share = sum(x.share for x in rest)
-                lines.append(f"The other {len(rest)} layers cause {share:.1%} of the error.")
+                lines.append(f"{share:.1%} of the error is from the rest: {len(rest)} more.")
         if self.advice and self.rule:
             lines += ["", self.advice, f"  {json.dumps(self.rule.to_json())}"]
         return "\n".join(lines)

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import tensorflow as tf
+
 from quantize.analysis.scores import Accuracy
 from quantize.data import Collected, Samples, collect
 from quantize.errors import ExportError, QuantizeError
@@ -42,7 +44,7 @@ def refusal(
     ]:
         lines += ["Give `prepare` one of these, which were tried on the same samples:", *remedies]
     else:
-        lines.append("Neither 16 bits nor float for those layers was enough, when tried.")
+        lines.append("More bits were tried, and are not enough.")
     lines.append(
         "Check that the samples are scaled as in training. To write the file as it is, as an "
         "untrained network needs, give `export` allow_inaccurate=True."
@@ -53,7 +55,9 @@ def refusal(
 def way_around(qmodel: QuantizedModel, layer: str, options: Mapping[str, Any]) -> str:
     """Returns what avoids a layer at which LiteRT fails, if anything that is tried does."""
     rules = qmodel.plan.settings.rules
-    changes = [{"rules": (rule_for([layer], activation_bits=bits), *rules)} for bits in (8, 16)]
+    changes: list[dict[str, Any]] = [
+        {"rules": (rule_for([layer], activation_bits=bits), *rules)} for bits in (8, 16)
+    ]
     changes.append({"allow_float": True, "rules": (rule_for([layer], keep_float=True), *rules)})
     for change in changes if qmodel.examples else ():
         if (trial := _try(qmodel, options, change)) and trial.works:
@@ -67,9 +71,13 @@ def _blame(qmodel: QuantizedModel, content: bytes) -> tuple[list[str], list[str]
         pair = comparison.paired_run(qmodel, File(content), _collected(qmodel))
     except QuantizeError:  # The file has other shapes than the samples.
         pair = comparison.paired_run(qmodel, File(build(qmodel).content), _collected(qmodel))
+    try:
+        ranked = sorted(zip(*sensitivity.score_layers(pair)), key=lambda x: -x[0].share)
+    except (QuantizeError, LookupError, tf.errors.OpError):  # Such as for an op with no gradient.
+        return [], []
     neighbours = Neighbours(pair.lowered.ops)
     blamed, around, share = [], [], 0.0
-    for score, site in sorted(zip(*sensitivity.score_layers(pair)), key=lambda x: -x[0].share):
+    for score, site in ranked:
         if share < _BLAMED_SHARE and score.share:
             blamed.append(score.name)
             around += neighbours.around(site)
@@ -158,7 +166,7 @@ def _try(
             accuracy = measure_file(again, content)
     except QuantizeError:
         return None
-    return accuracy and _Trial(change, again, content, accuracy, drops_types)
+    return _Trial(change, again, content, accuracy, drops_types) if accuracy else None
 
 
 def _built(qmodel: QuantizedModel, options: Mapping[str, Any]) -> tuple[bytes, bool]:

@@ -35,7 +35,10 @@ class Site:
 
     @property
     def weights(self) -> FileTensor | None:
-        return next(filter(None, map(tflite.weights_of, self.operators)), None)
+        # A weight-only file widens its stored weights first.
+        widening = (op.inputs[0] for op in self.operators if op.code == "DEQUANTIZE")
+        stored = (x for x in widening if x.data is not None and len(x.shape) > 1)
+        return next(filter(None, (*map(tflite.weights_of, self.operators), *stored)), None)
 
     @property
     def kernel(self) -> str:
@@ -165,11 +168,11 @@ def find_sites(pair: PairedRun) -> list[Site]:
             y = producers[y].tensors[0]
         stored[y] = file.before_dequantize(tensor)
     sites = [Site(*fields, None) for fields in zip(pair.input_names, lowered.inputs, pair.inputs)]
-    for op in lowered.ops:  # The rows of a selection do not pair up.
-        if pair.selected.intersection(op.nodes):
-            stored = {y: tensor for y, tensor in stored.items() if y not in op.outputs}
-    for i in pair.selections:
-        stored.pop(lowered.outputs[i], None)
+    # The rows of a selection do not pair up.
+    selecting = {name.partition(":")[0] for name in pair.selected}
+    unpaired = {y for op in lowered.ops if selecting.intersection(op.nodes) for y in op.outputs}
+    unpaired.update(lowered.outputs[i] for i in pair.selections)
+    stored = {y: tensor for y, tensor in stored.items() if y not in unpaired}
     main = _main_ops(lowered.ops, stored)
     sites += [Site(op.layer, y, stored[y], op) for y, op in main.items() if y in stored]
     by_tensor: dict[FileTensor, Site] = {}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from quantize import progress
 from quantize.analysis.scores import OutputScore, Scorer, SelectionScorer, labels_for
-from quantize.analysis.selections import Matching, Rows, holds_boxes
+from quantize.analysis.selections import Matching, Rows, holds_boxes, random_tensors
 from quantize.inspection.paired_runs import Batch, Execution, PairedRun
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Tensor
@@ -37,7 +39,11 @@ def score_outputs(pair: PairedRun) -> tuple[tuple[OutputScore, ...], float]:
             for i, both in plain.items():
                 scorers[i].add(*both, batch.rows)
             advance(len(batch.rows))
-    scores = tuple((scorers.get(i) or selections[i]).score() for i in range(len(names)))
+    random = random_tensors(pair.program.graph_def)
+    scores = tuple(
+        dataclasses.replace((scorers.get(i) or selections[i]).score(), is_random=y.tensor in random)
+        for i, y in enumerate(pair.program.outputs)
+    )
     return scores, float(np.median(execution.seconds))
 
 
@@ -64,12 +70,15 @@ def _add_selections(
 ) -> None:
     """Boxes decide how the rows of their scores and classes pair up."""
 
-    def matching(i: int) -> Matching:
-        # A list whose length varies may happen to be as long as the batch.
-        first = pair.file.open_shapes[pair.outputs[i]][:1]
-        return Matching(*results[i], is_batch=first == (pair.call_size,))
+    # A list whose length varies may happen to be as long as the batch.
+    is_batch = [pair.file.open_shapes[y][:1] == (pair.call_size,) for y in pair.outputs]
+    for i in scorers:
+        is_batch[i] |= results[i][0].ndim == 3
 
-    boxes = [i for i in scorers if holds_boxes(results[i][0].shape, results[i][0].dtype)]
+    def matching(i: int) -> Matching:
+        return Matching(*results[i], is_batch[i])
+
+    boxes = [i for i in scorers if holds_boxes(results[i][0], is_batch[i])]
     key = min(boxes, key=lambda i: (results[i][0].shape[-1], -results[i][0].ndim), default=None)
     shared = None if key is None else matching(key)
     for i, scorer in scorers.items():

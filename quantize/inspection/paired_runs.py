@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from quantize.analysis.batch_mixing import mixes_samples
-from quantize.analysis.selections import selected_nodes
+from quantize.analysis.selections import selected_tensors
 from quantize.data import Samples
 from quantize.errors import DataError, ModelError
 from quantize.inspection.tflite import File, squeezed
@@ -85,11 +85,9 @@ class PairedRun:
         is_free = program.batch_size is None and first.shape[:1] and file.open_shapes[first][0]
         # How many samples one run of the file takes.
         self.call_size = first.shape[0] if is_free else program.batch_size or 1
-        self.selected = selected_nodes(program.graph_def)
+        self.selected = selected_tensors(program.graph_def)
         # The positions of the outputs whose rows come in no fixed order or number.
-        self.selections = [
-            i for i, y in enumerate(program.outputs) if y.tensor.partition(":")[0] in self.selected
-        ]
+        self.selections = [i for i, y in enumerate(program.outputs) if y.tensor in self.selected]
         batch = next(self.batches(np.arange(len(samples)), 1))
         given = [*batch.inputs, *(state.initial for state in program.states)]
         self._input_shapes = {x: self._shape(x, v.shape) for x, v in zip(self.inputs, given)}

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from quantize.analysis.scores import FAR_CHANGED
 from quantize.inspection import drawing, plots
 from quantize.inspection.remedies import Spread
 
@@ -24,6 +25,10 @@ _VERDICTS = {
 
 def _verdict(comparison: Any) -> str:
     """Judges by predictions where there are any, and otherwise by SQNR."""
+    if any(output.overlap is not None for output in comparison.outputs):
+        # Boxes near the threshold of their scores come and go with any rounding.
+        loss = comparison.changed
+        return "good" if loss <= 0.05 else "fair" if loss <= FAR_CHANGED else "poor"
     if not any(output.is_classifier for output in comparison.outputs):
         return "good" if comparison.sqnr >= 30 else "fair" if comparison.sqnr >= 20 else "poor"
     loss, good, fair = comparison.changed, 0.01, 0.05

@@ -45,7 +45,8 @@ class Timer:
 
     @functools.cached_property
     def _latency(self) -> Latency:
-        graph, runs = self._graph, [(self._graph, dict(zip(self._graph.inputs, self._inputs)))]
+        graph = self._graph
+        runs: list[tuple[FileGraph, Values]] = [(graph, dict(zip(graph.inputs, self._inputs)))]
         with contextlib.suppress(QuantizeError), eager_mode():
             runs += _float_run(self._program, graph, self._inputs)
         ours, *theirs = _seconds(runs)

@@ -14,7 +14,7 @@ import tensorflow as tf
 from graph_transforms.attributes import Shape
 from graph_transforms.errors import GraphError
 from graph_transforms.importing import first_line
-from quantize.errors import ExportError
+from quantize.errors import ExportError, UnsupportedError
 from quantize.litert import (
     assembly,
     checking,
@@ -112,6 +112,23 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
         notes=(*(qmodel.examples.notes if qmodel.examples else ()), *plan.notes(), *graph.notes),
     )
     return BuiltFile(content, report, graph, sample)
+
+
+def rehearse(qmodel: QuantizedModel) -> None:
+    """Raises at once what `build` would for the model's ops or shapes, before anyone trains it.
+
+    LiteRT has every form of up to four axes, and samples let `prepare` try the float ops itself.
+    """
+    plan = qmodel.plan
+    has_untried_floats = bool(plan.floats) and qmodel.examples is None
+    has_many_axes = any(tensor.rank > 4 for tensor in plan.tensors)
+    if plan.settings.target != "litert" or has_many_axes or has_untried_floats:
+        try:
+            graph, _ = _assemble(qmodel, examples.usual_shapes(qmodel))
+            converter.splice(graph, plan.settings.target)
+            legalize.legalize(graph, plan.settings.target)
+        except ExportError as error:
+            raise UnsupportedError(str(error)) from None
 
 
 def _assemble(qmodel: QuantizedModel, shapes: Sequence[Shape]) -> tuple[FileGraph, list[Simulator]]:

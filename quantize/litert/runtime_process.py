@@ -68,14 +68,17 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A kernel may print.
     loaded: dict[int, _Loaded] = {}
-    while sys.stdin.buffer.peek(1):
-        closed, key, source, method, arguments = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            closed, key, source, method, arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:  # The parent has ended.
+            return
         for old in closed:
             loaded.pop(old, None)
         try:
             if source:
                 loaded[key] = _Loaded(*source)
-            answer = getattr(loaded[key], method)(*arguments), None
+            answer: tuple[Any, str | None] = getattr(loaded[key], method)(*arguments), None
         except (RuntimeError, ValueError, MemoryError) as error:
             answer = None, str(error)
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)

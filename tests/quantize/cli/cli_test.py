@@ -101,6 +101,25 @@ print([main(["quantize", *line.split()]) for line in lines], "tensorflow" in sys
         self.assertIn(f"top-1 {np.mean(read(path)(x)[0].argmax(1) == y):.2%}", out)
         self.assertIn("second/MatMul", pathlib.Path(report).read_text())
 
+    def test_an_output_with_no_batch_axis_and_samples_from_a_table(self):
+        with tf.Graph().as_default() as graph:
+            x = tf.compat.v1.placeholder(tf.float32, (None, 3), "x")
+            tf.identity(tf.boolean_mask(x, x > 0), "y")
+        model, data, output = scratch("mask.pb"), scratch("x.csv"), scratch("mask.tflite")
+        pathlib.Path(model).write_bytes(graph.as_graph_def().SerializeToString())
+        np.savetxt(data, oracles.normal(20, 3), delimiter=";", header="a;b;c", comments="")
+        status, out, _ = run("convert", "--allow_float", model=model, data=data, output=output)
+        self.assertEqual(status, 0)
+        self.assertRegex(out, "On 20 calibration samples:\n.*entries changed")
+
+    def test_a_limit_that_cannot_be_measured_writes_nothing(self):
+        model, data, output = scratch("q.keras"), scratch("x.npy"), scratch("q.tflite")
+        converted()[1].save(model)
+        np.save(data, blobs(40)[0])
+        status, _, err = run("convert", model=model, data=data, output=output, min_accuracy=0.5)
+        self.assertEqual((status, os.path.exists(output)), (1, False))
+        self.assertIn("needs class labels", err)
+
     def test_interface_flags(self):
         path, _ = self.convert(input_type="uint8", output_type="float32", batch_size=3)
         interpreter = read(path).interpreter()

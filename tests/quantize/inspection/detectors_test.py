@@ -42,3 +42,4 @@ class DetectorsTest(tf.test.TestCase):
         self.assertGreater(coarse.changed, 0.08)
         self.assertEqual(coarse.ranking[0].name, "scores")
         self.assertIn("of boxes unmatched", str(coarse))
+        self.assertIn("of boxes", coarse._repr_html_())

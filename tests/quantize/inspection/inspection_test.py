@@ -326,7 +326,7 @@ class RankingTest(tf.test.TestCase, parameterized.TestCase):
         )
         self.assertGreater(min(layer.sqnr for layer in found.layers), 10)
         self.assertEqual(found.ranking[0].name, "third/MatMul")
-        self.assertRegex(str(found), r"The other \d layers cause")
+        self.assertRegex(str(found), r"from the rest: \d more")
 
     def test_after_fine_tuning(self):
         model = classifier()

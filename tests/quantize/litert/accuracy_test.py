@@ -73,6 +73,8 @@ class ReportTest(tf.test.TestCase, parameterized.TestCase):
         ("masked scores", lambda x: x + tf.constant([0, 0, -1e9, 0])),
         ("no batch axis", tf.reduce_sum),
         ("mixed samples", lambda x: x - tf.reduce_max(x)),
+        ("the largest few", lambda x: tuple(tf.math.top_k(x, 2))),
+        ("a random draw", lambda x: x + tf.random.normal(tf.shape(x))),
         ("a constant", lambda x: (x, tf.ones_like(x))),
         ("a size that varies", lambda x: tf.boolean_mask(x, x > 0.2)),
     )
