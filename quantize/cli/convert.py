@@ -71,6 +71,9 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "max_arena", None, "The most bytes of tflite-micro's arena, or 'least'.", values
     )
+    flags.DEFINE_integer(
+        "stream_frames", None, "Frames of the sequence that each call takes.", 1, None, values
+    )
     flags.DEFINE_string("c_array", None, "A .h or .c file to write the model to as well.", values)
     flags.DEFINE_bool(
         "allow_inaccurate", False, "Write a file that is far from the float model.", values
@@ -141,7 +144,7 @@ def run(values: flags.FlagValues) -> None:
             source = values.data if is_file and not values["max_samples"].present else data
             print(distill(qmodel, source, steps=values.finetune_steps))
         comparison = None if held_out is None else _compared(values, qmodel, held_out, exporting)
-        writing = options.given(values, "c_array", "allow_inaccurate")
+        writing = options.given(values, "c_array", "allow_inaccurate", "stream_frames")
         try:
             report = export(qmodel, values.output, **writing, **exporting)
         except ExportError as error:

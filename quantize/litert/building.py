@@ -25,6 +25,7 @@ from quantize.litert import (
     legalize,
     metadata,
     open_sizes,
+    sequences,
     tidying,
 )
 from quantize.litert.examples import Sizes
@@ -53,6 +54,7 @@ class FileOptions:
     labels: Any = None
     normalization: Any = None
     max_arena: int | str | None = None
+    stream_frames: int | None = None
 
 
 class BuiltFile(NamedTuple):
@@ -83,14 +85,17 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
     graph, simulators = _assemble(qmodel, shapes)
 
     converter.splice(graph, plan.settings.target)
-    legalize.legalize(graph, plan.settings.target)
     interface.connect(graph, program, input_types, output_types)
-    release = legalize.record_oldest_release(graph, plan.settings.target)
+    plain = graph.copy()
+    legalize.legalize(graph, plan.settings.target)
 
     content = flatbuffer.encode(graph)
     gaps = [checking.check(content, graph, run, qmodel.examples) for run in simulators]
     values, footprint = simulators[0].values, None
     sample = [x.encode(values[t.name].numpy()) for x, t in zip(graph.inputs, plan.inputs)]
+    if final := sequences.rewritten(plain, graph, sample, qmodel, options.stream_frames):
+        graph, sample = final
+    release = legalize.record_oldest_release(graph, plan.settings.target)
     if not program.signatures:
         target = TARGETS[plan.settings.target]
         graph, footprint = scheduling.schedule(graph, target, options.max_arena, sample)

@@ -36,6 +36,7 @@ def export(
     labels: Any = None,
     normalization: Any = None,
     max_arena: int | str | None = None,
+    stream_frames: int | None = None,
     c_array: PathLike | None = None,
     allow_inaccurate: bool = False,
 ) -> ExportReport:
@@ -61,7 +62,7 @@ def export(
         "max_arena": max_arena,
     }
     try:
-        built = build(qmodel, **options)
+        built = build(qmodel, **options, stream_frames=stream_frames)
     except KernelFault as fault:
         remedy = diagnosis.way_around(qmodel, fault.layer, options) if fault.layer else ""
         raise ExportError(f"{fault}{remedy}") from None
