@@ -50,7 +50,9 @@ class Defect:
 
 
 def has_many_axes(op: Operator) -> bool:
-    return op.code != "RESHAPE" and max(len(t.shape) for t in (*op.inputs, *op.outputs)) > 4
+    rank = max(len(t.shape) for t in (*op.inputs, *op.outputs))
+    most = 6 if op.code in ("DYNAMIC_UPDATE_SLICE", "GATHER_ND") else 4  # As a stacked cache has.
+    return op.code != "RESHAPE" and rank > most
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -84,11 +84,7 @@ _DEFECTS = (
     Defect(
         "most operators take at most five axes",
         None,
-        lambda op: (
-            has_many_axes(op)
-            and max(op.rank, len(op.outputs[0].shape)) > 5
-            and op.code != "DYNAMIC_UPDATE_SLICE"
-        ),
+        lambda op: has_many_axes(op) and max(op.rank, len(op.outputs[0].shape)) > 5,
         "fewer_axes",
     ),
     Defect(
