@@ -20,6 +20,7 @@ from quantize.ir.expressions import ELEMENTWISE, Evaluator, Expr, call, literal,
 from quantize.ir.ops import Tensor
 from quantize.kernels.activations import square_root
 from quantize.kernels.builder import LOWERINGS, Builder, Claim, Region, recognises
+from quantize.kernels.signs import is_never_negative
 from quantize.kernels.table import KERNELS
 
 MAX_NODES = 16
@@ -126,9 +127,10 @@ def _identify(function: Expr, has_parameters: bool) -> tuple[str, dict[str, bool
             for name, attrs, reference in _KNOWN:
                 if _agree(values, reference(tf.constant(_PROBES)).numpy()):
                     return name, attrs
-            # What a root gives for negative inputs is of no use to anyone.
-            if _agree(values[_PROBES >= 0], np.sqrt(_PROBES[_PROBES >= 0])):
-                return "SQRT", {}
+            below = values[_PROBES < 0]
+            is_root = _agree(values[_PROBES >= 0], np.sqrt(_PROBES[_PROBES >= 0]))
+            if is_root and _agree(np.nan_to_num(below), np.zeros_like(below)):
+                return "SQRT", {"clips": bool(np.isfinite(below).all())}
         for parameter in (-1.7, 0.3, 2.3):
             slope = -_probe(function, np.float32(-1), parameter)
             if not np.isfinite(slope).all():
@@ -146,7 +148,8 @@ def _lower(cone: Cone, name: str, attrs: dict[str, Any], b: Builder) -> Tensor:
     if name == "SQUARE":
         return b.emit("MUL", x, x)
     if name == "SQRT":
-        return square_root(b, x)
+        is_signed = attrs["clips"] and not is_never_negative(cone.x.node)
+        return square_root(b, b.emit("RELU", x) if is_signed else x)
     if name == "LOOKUP":
         return b.emit("LOOKUP", x, function=cone.function)
     if name != "PRELU":

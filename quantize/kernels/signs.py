@@ -43,6 +43,8 @@ def is_never_negative(node: Node, ops: Signs = ALL, depth: int = 8) -> bool:
         return bool((node.attr("value") >= 0).all())
     if node.op in ops.always or (node.op == "Cast" and node.attr("SrcT") == tf.bool):
         return True
+    if ops is ALL and node.op == "Mul" and node.inputs[0] is node.inputs[1]:
+        return True
     signs = (depth > 0 and is_never_negative(x.node, ops, depth - 1) for x in node.inputs)
     if node.op in ops.if_first:
         return next(signs)

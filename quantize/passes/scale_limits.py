@@ -65,9 +65,10 @@ def within_limits(plan: Plan, bounds: np.ndarray, evaluate: Evaluator, margin: f
     target = TARGETS[plan.settings.target]
     if scales.max(initial=0) >= target.max_scale:
         number = scales.argmax()
+        peak = abs(bounds[number]).max()
         raise UnsupportedError(
-            f"The values of {plan.ranges[number].name!r} reach {abs(bounds[number]).max():.2g}, and "
-            f"{target.name} takes no scale above {target.max_scale:.2g}. Scale the model's inputs down."
+            f"The values of {plan.ranges[number].name!r} reach {peak:.2g}, and "
+            f"{target.name} takes no scale above {target.max_scale:.2g}. Scale them down."
         )
     widened = np.stack([grids.low, grids.high], 1) * (scales / before)[:, None]
     return np.where((scales > before)[:, None], widened, bounds).astype(np.float32)

@@ -28,7 +28,6 @@ _RELEASES = (
     _release("1.1.2", "2.19.0", CAST=7, DYNAMIC_UPDATE_SLICE=3),
     _release("1.2.0", "2.20.0", TRANSPOSE=7),
     _release("1.3.0", "2.20.0", DYNAMIC_UPDATE_SLICE=4),
-    _release("1.4.0", "2.20.0"),
     _release("2.0.3", "2.21.0", PAD=5, PADV2=5, SQRT=2),
     _release("2.1.0", "2.21.0", CAST=8, DEQUANTIZE=7, EQUAL=5, FULLY_CONNECTED=14, NOT_EQUAL=4,
              QUANTIZE=4, SLICE=7),
@@ -39,7 +38,6 @@ _RELEASES = (
     _release("2.2.0", "2.22.0", BROADCAST_TO=4, CAST=9, CONCATENATION=7, DEQUANTIZE=9, FILL=5,
              GATHER=8, GATHER_ND=6, PACK=5, PAD=6, PADV2=6, REVERSE_V2=4, SPLIT=5, SPLIT_V=3,
              UNPACK=6),
-    _release("2.4.1", "2.22.0"),
 )
 # fmt: on
 
@@ -79,7 +77,7 @@ _DEFECTS = (
             has_many_axes(op) and op.inputs[0].shape != op.inputs[1].shape and not op.reads("int8")
         ),
         "fewer_axes",
-        fixed_in="2.4.1",
+        fixed_in="1.0.1",
     ),
     Defect(
         "most operators take at most five axes",
@@ -99,21 +97,21 @@ _DEFECTS = (
         names("CONV_2D DEPTHWISE_CONV_2D"),
         lambda op: not op.is_wide and _skips_last_inputs(op),
         "explicit_padding",
-        fixed_in="2.4.1",
+        fixed_in="2.2.0",
     ),
     Defect(
         "a 16-bit dense layer with per-channel scales is wrong unless its result has two axes",
         names("FULLY_CONNECTED"),
         lambda op: op.is_wide and op.is_per_channel and len(op.outputs[0].shape) != 2,
         "dense_on_rows",
-        fixed_in="1.0.1",
+        fixed_in="1.1.2",
     ),
     Defect(
         "a 16-bit SUM cannot rescale",
         names("SUM"),
         lambda op: op.is_wide,
         "sum_as_mean",
-        fixed_in="2.1.0",
+        fixed_in="1.3.0",
     ),
     Defect(
         "there is no quantized LOG and no 16-bit RSQRT",
@@ -127,20 +125,26 @@ _DEFECTS = (
         names("GELU"),
         lambda op: op.is_wide,
         "table_lookup",
-        fixed_in="2.1.0",
+        fixed_in="1.3.0",
     ),
     Defect(
         "there is no 16-bit TILE",
         names("TILE"),
         lambda op: op.is_wide,
         "on_int32_codes",
-        fixed_in="2.4.1",
+        fixed_in="2.1.3",
     ),
     Defect(
         "a dense layer with 4-bit weights is wrong, whatever its version says",
         names("FULLY_CONNECTED"),
         lambda op: op.is_packed,
         fixed_in="1.2.0",
+    ),
+    Defect(
+        "weights with a scale for each block are refused, or wrong",
+        None,
+        lambda op: any(x.block_scales is not None for x in op.inputs),
+        fixed_in="2.1.0",
     ),
     Defect(
         "XNNPACK's BATCH_MATMUL is wrong if its right operand has a zero point",

@@ -56,7 +56,7 @@ class IndexTest(tf.test.TestCase, parameterized.TestCase):
 
 class ChannelsFirstTest(tf.test.TestCase):
     def test_sizes_are_derived_through_a_channels_first_layer(self):
-        """Without oneDNN, TensorFlow cannot run the convolution whose shape the next layer reads."""
+        """Without oneDNN, TensorFlow cannot run the layer whose shape the next one reads."""
 
         def function(x):
             y = tf.nn.conv2d(x, normal(3, 3, 2, 4), 2, "SAME", data_format="NCHW")

@@ -21,7 +21,7 @@ NAMED = [(name, name) for name in CASES]
 LACKING = {
     "tflite-micro": {"top_k", "indices", "to_bytes"},
     "ethos-u": {
-        *("mish", "selu", "sine", "power", "local_response", "mask_from_input"),
+        *("mish", "signed_sqrt", "selu", "sine", "power", "local_response", "mask_from_input"),
         *("argmin", "top_k", "select", "logic", "any_and_all", "one_hot", "indices"),
         *("slice_backwards", "gather_table", "gather_nd", "space_to_batch"),
         *("cache_write", "resize_nearest_odd", "resize_odd"),
@@ -58,7 +58,8 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
         file, simulated = default_file(name)
         ops, wanted = [op for op in file.ops if op != "RESHAPE"], CASES[name].ops.split()
         if "..." in wanted:
-            self.assertContainsSubset(wanted[:-1], ops)
+            # Older releases have no 16-bit RSQRT, so it is written as a table.
+            self.assertContainsSubset(wanted[:-1], ops + ["RSQRT"] * ("FLOOR_MOD" in ops))
         else:
             self.assertCountEqual(ops, wanted)
         self.assertCloseToFloat(name, file)

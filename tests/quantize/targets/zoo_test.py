@@ -1,4 +1,4 @@
-"""The zoo on tflite-micro's three builds and on older LiteRT, against today's LiteRT."""
+"""The zoo on older LiteRT. `models_test.py` runs it on tflite-micro's three builds."""
 
 import keras
 import pytest
@@ -12,17 +12,16 @@ from tests.oracles import File, sqnr
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The file is far from float")
 class ZooTest(tf.test.TestCase, parameterized.TestCase):
-    @parameterized.product(name=list(zoo.ZOO), target=["tflite-micro", "litert"])
-    def test_other_runtimes_agree(self, name, target):
-        others = runtimes.available(
-            self, runtimes.WHEELS if target == "litert" else runtimes.BUILDS
-        )
+    @parameterized.parameters(list(zoo.ZOO))
+    def test_older_releases_agree(self, name):
+        others = runtimes.available(self, runtimes.WHEELS)
         keras.utils.set_random_seed(0)
         model, shapes, dtypes = zoo.ZOO[name](keras)
         inputs = zoo.samples(shapes, dtypes, 8, seed=0)
         zoo.settle(model, inputs)
-        file = File.export(quantize.prepare(model, inputs, target=target, effort="fast"))
+        file = File.export(quantize.prepare(model, inputs, effort="fast"))
 
         # Deep networks with random weights amplify a rounding, so LiteRT's two kernel sets differ
         # from float, and from each other, as much as any right runtime does.
