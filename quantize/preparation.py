@@ -19,6 +19,7 @@ from quantize.eager import eager_mode
 from quantize.errors import QuantizeError
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.program import Program
+from quantize.litert.building import rehearse
 from quantize.litert.converter import refuse_unconvertible
 from quantize.passes.compilation import Compilation
 from quantize.passes.initial_states import lower_with_initial_states
@@ -96,6 +97,7 @@ def prepare(
         refuse_floats(lowered.floats, settings)
         refuse_unconvertible(program, lowered, settings, samples)
         qmodel = calibrate(program, lowered, settings, samples, effort, schedule is not None)
+    rehearse(qmodel)
     if qmodel.plan.warning:
         warnings.warn(qmodel.plan.warning, stacklevel=2)
     if schedule is not None:
