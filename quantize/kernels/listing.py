@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from quantize.ir.expressions import ELEMENTWISE
 from quantize.kernels import KERNELS, LOWERINGS, Kernel
@@ -32,15 +32,25 @@ everything else in one error; see [float islands](targets.md#float-islands).
 ## Kernels
 
 The target columns give the activation widths that each has. A layer whose kernel lacks the wanted
-width runs at the other one. "Steps" is how far the interpreter's built-in kernel may be from the
-simulation, on the same integer inputs, before `export` refuses the file.
+width runs at the other one. The tolerance is how many integer levels LiteRT's built-in kernel may be
+from the simulation, on the same integer inputs, before `export` refuses the file.
 
-| Kernel | Output range | {targets} | Packed 4-bit weights | Ops at 8, 16 bits |
+| Kernel | Output range | {targets} | Packed 4-bit weights | Tolerance at 8, 16 bits |
 |---|---|{rules}---|---|
 {rows}
 
 IDENTITY and FAKE_QUANT write no operator. LOOKUP writes CAST, ADD and GATHER, and FROM_INTEGER
 writes QUANTIZE or CAST.
+
+## Forms that a runtime gets wrong
+
+`export` writes each of these in another way that gives the same values, so a file may hold operators
+that the plan does not. Where there is no other way, or open sizes prevent it, the file needs the
+release that fixed the defect, and the report says so.
+
+| Target | Defect | Written instead | Fixed in |
+|---|---|---|---|
+{defects}
 """
 
 
@@ -65,6 +75,13 @@ def _row(kernel: Kernel) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def _defects() -> Iterator[str]:
+    for name, target in TARGETS.items():
+        for defect in target.defects:
+            instead = (defect.rewrite or "").replace("_", " ")
+            yield f"| {name} | {defect.description} | {instead} | {defect.fixed_in or ''} |"
+
+
 def markdown() -> str:
     integer = sorted(
         n for n, k in KERNELS.items() if k.bits and "FLOAT" not in n and n != "DEQUANTIZE"
@@ -73,6 +90,7 @@ def markdown() -> str:
         lowered=_names(LOWERINGS),
         looked_up=_names(ELEMENTWISE.keys() - LOWERINGS.keys()),
         targets=" | ".join(TARGETS),
+        defects="\n".join(_defects()),
         rules="---|" * len(TARGETS),
         rows="\n".join(_row(KERNELS[name]) for name in integer),
     )

@@ -68,6 +68,9 @@ class Target:
     lacking_for: Mapping[str, frozenset[str]] = field(default_factory=dict)
     has_int64: bool = True  # Without it, indices are held as int32.
     has_open_sizes: bool = False
+    has_signatures: bool = False  # Whether a file may have several entry points.
+    has_hybrid_kernels: bool = False  # For integer weights with float activations.
+    runs_mediapipe: bool = False
     has_arena: bool = False  # Whether it runs a file as it is in tflite-micro, whose RAM we plan.
     vela: tuple[str, str] | None = None  # The accelerator and the system to ask Vela about.
     has_xnnpack: bool = False  # Whether XNNPACK runs the 8-bit ops that it can.

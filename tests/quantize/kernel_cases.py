@@ -70,7 +70,7 @@ TWO = (IMAGE, IMAGE)
 
 case("conv", lambda x: tf.nn.relu(conv(x) + w(5)), "CONV_2D")
 case("conv_strided", lambda x: tf.nn.relu6(batch_norm(conv(x, [2, 1], "VALID"))), "CONV_2D")
-case("conv_stride_4", lambda x: conv(x, 4), "CONV_2D")
+case("conv_stride_4", lambda x: conv(x, 4), "PAD CONV_2D")
 case("conv_dilated", lambda x: conv(x, dilations=2), "CONV_2D")
 case("conv_atrous", lambda x: tf.nn.atrous_conv2d(x, w(3, 3, 4, 5), 2, "SAME") + w(5), "CONV_2D")
 case("conv_explicit", lambda x: conv(x, 1, [[0, 0], [2, 0], [1, 3], [0, 0]]), "PAD CONV_2D")

@@ -162,6 +162,9 @@ TARGET = Target(
         "int64": names("RELU UNPACK ABS ARG_MAX ARG_MIN SQUARED_DIFFERENCE"),
     },
     has_open_sizes=True,
+    has_signatures=True,
+    has_hybrid_kernels=True,
+    runs_mediapipe=True,
     has_xnnpack=True,
     min_loop_steps=16,  # A loop is up to a quarter slower, and a short one saves few bytes.
     updates_in_place=names("float32 int8 int32"),
