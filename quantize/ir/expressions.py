@@ -78,6 +78,8 @@ ELEMENTWISE: dict[str, Callable[..., tf.Tensor]] = {
     "Tanh": tf.tanh,
 }
 
+_SMALL_VALUES = 2**16
+
 
 def sum_inputs(weights: Any) -> tf.Tensor:
     """Returns the sum for each output channel."""
@@ -193,17 +195,24 @@ class Evaluator:
 
     def __call__(self, expr: Expr) -> tf.Tensor:
         if expr not in self._known:
-            self._known[expr] = self._compute(expr)
+            self._known[expr] = self._compute(expr, self)
         return self._known[expr]
 
     def once(self, expr: Expr) -> tf.Tensor:
-        """Computes an expression and keeps none of it, which matters for large weights."""
-        return self._known[expr] if expr in self._known else Evaluator(self._read)(expr)
+        """Computes an expression eagerly, and keeps none of its large terms."""
+        value = self._known[expr] if expr in self._known else self._compute(expr, self.once)
+        if value.shape.num_elements() <= _SMALL_VALUES:
+            self._known[expr] = value
+        return value
 
-    def _compute(self, expr: Expr) -> tf.Tensor:
+    def keeping_only(self, expr: Expr) -> tf.Tensor:
+        """Computes an expression and keeps the result, but none of its large terms."""
+        return self._known.setdefault(expr, self.once(expr))
+
+    def _compute(self, expr: Expr, evaluate: Callable[[Expr], tf.Tensor]) -> tf.Tensor:
         if expr.op == "tensor":
             return tf.convert_to_tensor(self._read(expr.payload))
         if expr.op == "literal":
             dtype, shape, values = expr.payload
             return tf.constant(np.array(values, dtype).reshape(shape))
-        return _FUNCTIONS[expr.op](*map(self, expr.args))
+        return _FUNCTIONS[expr.op](*map(evaluate, expr.args))
