@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from graph_transforms.graph import GraphDef
 from quantize import tf_internals
-from quantize.data import Samples
+from quantize.data.examples import Examples
 from quantize.data.signatures import by_port
 from quantize.errors import DataError, ModelError, QuantizeError
 from quantize.ir.expressions import Expr
@@ -79,7 +79,7 @@ class QuantizedModel(DistributableModel):
         bounds: np.ndarray,
         sample_shapes: Sequence[Sequence[int]],
         tuning: Sequence[Variable] = (),
-        examples: Samples | None = None,
+        examples: Examples | None = None,
         name: str = "quantized",
         range_columns: int = 2,
     ) -> None:
