@@ -49,7 +49,8 @@ def segmenter() -> Any:
         x = layers.MaxPooling2D()(skips[-1])
     x = _convolve(x, 64)
     for skip in reversed(skips):
-        x = layers.Concatenate()([layers.UpSampling2D()(x), skip])
+        # The converter writes UpSampling2D with TILE, which tflite-micro lacks.
+        x = layers.Concatenate()([layers.Resizing(*skip.shape[1:3], "nearest")(x), skip])
         x = _convolve(x, skip.shape[-1])
     return keras.Model(inputs, layers.Conv2D(2, 1)(x))
 

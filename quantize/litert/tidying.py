@@ -105,3 +105,17 @@ def tidy(graph: FileGraph) -> None:
             needed.update(op.inputs)
             graph.operators.append(op)
     graph.operators.reverse()
+
+
+def without_flattening(graph: FileGraph) -> FileGraph:
+    """Returns a graph whose dense layers flatten their own inputs, which they can do for free."""
+    uses = collections.Counter([*graph.outputs, *(x for op in graph.operators for x in op.inputs)])
+    reshapes = {op.outputs[0]: op for op in graph.operators if op.code == "RESHAPE"}
+    operators = {op: op for op in graph.operators}
+    for op in graph.operators:
+        if op.code == "FULLY_CONNECTED" and len(op.outputs[0].shape) == 2 and not op.tables:
+            x, *rest = op.inputs
+            if x in reshapes and uses[x] == 1 and not op.attrs["keep_num_dims"]:
+                source = operators.pop(reshapes[x]).inputs[0]
+                operators[op] = dataclasses.replace(op, inputs=[source, *rest])
+    return dataclasses.replace(graph, operators=list(operators.values()))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from quantize.errors import ExportError
+from quantize.litert import tidying
 from quantize.litert.operators import FileGraph
 from quantize.memory import ordering, placement, search, work
 from quantize.memory.aliasing import Aliasing
@@ -67,6 +68,7 @@ class _Tilings:
 
 def fit(graph: FileGraph, max_arena: int | str | None = None) -> Fitted:
     """Returns the graph in its best order and with a memory plan, tiled if `max_arena` needs it."""
+    graph = tidying.without_flattening(graph)  # Each op has records in the arena.
     orders = [graph]
     if (better := ordering.reordered(graph)).operators != graph.operators:
         orders.append(better)
