@@ -107,15 +107,29 @@ def tidy(graph: FileGraph) -> None:
     graph.operators.reverse()
 
 
-def without_flattening(graph: FileGraph) -> FileGraph:
-    """Returns a graph whose dense layers flatten their own inputs, which they can do for free."""
+def with_fewer_records(graph: FileGraph) -> FileGraph:
+    """Returns a graph in which dense layers flatten their own inputs, and equal shapes are one.
+
+    In tflite-micro each op and each tensor takes RAM, even a constant.
+    """
+    shapes: dict[tuple[tuple[int, ...], bytes], FileTensor] = {}
+
+    def shared(x: FileTensor) -> FileTensor:
+        if x.data is None or x.dtype != "int32" or x.is_quantized:
+            return x
+        return shapes.setdefault((x.shape, x.data.tobytes()), x)
+
+    graph = graph.copy()
+    for op in graph.operators:
+        op.inputs = list(map(shared, op.inputs))
     uses = collections.Counter([*graph.outputs, *(x for op in graph.operators for x in op.inputs)])
     reshapes = {op.outputs[0]: op for op in graph.operators if op.code == "RESHAPE"}
-    operators = {op: op for op in graph.operators}
+    needless = set()
     for op in graph.operators:
         if op.code == "FULLY_CONNECTED" and len(op.outputs[0].shape) == 2 and not op.tables:
             x, *rest = op.inputs
             if x in reshapes and uses[x] == 1 and not op.attrs["keep_num_dims"]:
-                source = operators.pop(reshapes[x]).inputs[0]
-                operators[op] = dataclasses.replace(op, inputs=[source, *rest])
-    return dataclasses.replace(graph, operators=list(operators.values()))
+                op.inputs = [reshapes[x].inputs[0], *rest]
+                needless.add(reshapes[x])
+    graph.operators = [op for op in graph.operators if op not in needless]
+    return graph

@@ -19,6 +19,7 @@ UNPLANNED = -1
 COVERED = tuple(kernels for kernels in KernelSet if kernels is not KernelSet.HELIUM)
 
 _ALLOCATOR_BYTES = 240
+_RECORDER_BYTES = 352  # The Python wheel, which has the reference kernels, also keeps statistics.
 _PORT_BYTES = 104  # The full description of an input or output.
 # While it plans, the runtime holds a record of each tensor, and another of each buffer.
 _TENSOR_PLANNING_BYTES, _BUFFER_PLANNING_BYTES = 32, 40
@@ -131,6 +132,7 @@ class Arena:
         )
         requests = _REQUEST_BYTES * (len(scratch) + _SPARE_REQUESTS)
         held = _ALLOCATOR_BYTES + 16 * len(graph.subgraphs)
+        held += _RECORDER_BYTES * (kernels is KernelSet.REFERENCE)
         held += self._tensor_count * kernel_sets.tensor_record_bytes(kernels)
         # An op's state is allocated for all ops at once, and its larger tables op by op.
         tables = [kernel_sets.table_bytes(op, kernels) for op in operators]

@@ -57,7 +57,7 @@ class _Tilings:
         self.planned = functools.cache(self._planned)
 
     def _planned(self, candidate: Candidate, effort: int) -> Fitted:
-        graph, size = placement.with_plan(candidate.apply(), effort)
+        graph, size = placement.with_plan(tidying.with_fewer_records(candidate.apply()), effort)
         return Fitted(graph, size, tuple(candidate.describe()), candidate.extra_work / self._work)
 
     def finalists(self, candidates: Sequence[Candidate]) -> list[Fitted]:
@@ -68,7 +68,7 @@ class _Tilings:
 
 def fit(graph: FileGraph, max_arena: int | str | None = None) -> Fitted:
     """Returns the graph in its best order and with a memory plan, tiled if `max_arena` needs it."""
-    graph = tidying.without_flattening(graph)  # Each op has records in the arena.
+    graph = tidying.with_fewer_records(graph)
     orders = [graph]
     if (better := ordering.reordered(graph)).operators != graph.operators:
         orders.append(better)

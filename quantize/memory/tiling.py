@@ -101,7 +101,7 @@ class _Writer:
         self._constants: dict[Any, FileTensor] = {}
 
     def _constant(self, values: Any) -> FileTensor:
-        """Each tensor has a record in the arena, so equal ones are shared."""
+        """Equal ones are shared, as in the file, so that the search counts them once."""
         key = tuple(np.ravel(values).tolist()), np.ndim(values)
         if key not in self._constants:
             self._constants[key] = constant("const", values)

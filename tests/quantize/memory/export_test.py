@@ -102,7 +102,7 @@ class BudgetTest(tf.test.TestCase, parameterized.TestCase):
         self.assertLess(max(after), 0.5 * min(before))
         self.assertLessEqual(tiled.report.macs, 1.25 * MACS)
         for file, used in ((whole, before), (tiled, after)):
-            self.assertBetween(file.report.arena_bytes, max(used), 1.03 * min(used))
+            self.assertBetween(file.report.arena_bytes, max(used), 1.1 * min(used))
 
     @needs_builds
     @parameterized.parameters(layers.LSTM, layers.GRU)
@@ -111,6 +111,7 @@ class BudgetTest(tf.test.TestCase, parameterized.TestCase):
         model = keras.Sequential([keras.Input((24, 160)), layer(8, return_sequences=True)])
         x = normal(2, 24, 160) / 8
         file = File.export(quantize.prepare(model, x, target="tflite-micro", effort="fast"))
+        self.assertIn("WHILE", file.ops)
         outputs, used = run(file, x[0])
         self.assertGreaterEqual(file.report.arena_bytes, max(used))
         self.assertEqual(file.report.macs, 24 * (160 + 8) * 8 * (4 if layer is layers.LSTM else 3))

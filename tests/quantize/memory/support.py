@@ -58,7 +58,7 @@ class Network:
         self.operators.append(Operator(code, inputs, [y], attrs))
         return y
 
-    def _weights(self, shape, axis=0):
+    def weights(self, shape, axis=0):
         channels = shape[axis]
         spread = self.random.uniform(0.7, 1.3, channels) / (math.prod(shape) / channels) ** 0.5
         scale, codes = np.float32(spread / 64), self.random.integers(-127, 128, shape, np.int8)
@@ -77,9 +77,9 @@ class Network:
             return self.emit(code, [x], shape, filter_height=size[0], filter_width=size[1], **attrs)
         attrs |= {"dilation_h_factor": dilation, "dilation_w_factor": dilation}
         if code == "CONV_2D":
-            weights = self._weights((shape[3], *size, x.shape[3]))
+            weights = self.weights((shape[3], *size, x.shape[3]))
             return self.emit(code, [x, *weights], shape, groups=1, **attrs)
-        weights = self._weights((1, *size, shape[3]), axis=3)
+        weights = self.weights((1, *size, shape[3]), axis=3)
         return self.emit(code, [x, *weights], shape, depth_multiplier=1, **attrs)
 
     def convolve(self, x, depth, **options):
@@ -102,7 +102,7 @@ class Network:
             size, padding = self.pick((2, "SAME"), (3, "SAME"), (3, "VALID"), (4, "VALID"))
             extra = (size - 2) * (padding == "VALID")
             shape = (1, 2 * height + extra, 2 * width + extra, 8)
-            weights, bias = self._weights((8, size, size, depth))
+            weights, bias = self.weights((8, size, size, depth))
             inputs = [constant("shape", shape), weights, x, bias]
             return self.emit(kind, inputs, shape, padding=padding, stride_h=2, stride_w=2)
         if kind == "blocks" and x.dtype == "int8":

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from absl.testing import parameterized
+from tflite_micro.python.tflite_micro import runtime
 
 import quantize
+from quantize.litert import flatbuffer
+from quantize.litert.operators import constant
 from quantize.memory import fitting, ordering, placement, tiling, work
 from quantize.memory.aliasing import Aliasing
 from quantize.memory.arena import OFFLINE_PLAN, Arena
@@ -58,7 +61,7 @@ class RandomGraphTest(tf.test.TestCase, parameterized.TestCase):
             self.assertGreaterEqual(arena.bytes_for(KernelSet(build)), size)
             # In a small arena the records of start-up count, and the builds do not report those.
             if Aliasing(graph).live_bytes().max() > 150 * len(graph.tensors):
-                self.assertLessEqual(arena.bytes_for(KernelSet(build)), 1.03 * size)
+                self.assertLessEqual(arena.bytes_for(KernelSet(build)), 1.02 * size + 512)
 
     def test_outputs_are_unchanged_and_the_arena_is_known(self):
         for seed in range(10):
@@ -78,7 +81,7 @@ class FitTest(tf.test.TestCase, parameterized.TestCase):
         graph = net.graph(net.emit("CONCATENATION", narrow, (1, 16, 16, 4), axis=3))
         fitted = fitting.fit(graph)
         self.assertLess(fitted.arena_bytes, Arena(graph).bytes - 2.9 * 16 * 16 * 64)
-        self.assertCountEqual(fitted.graph.operators, graph.operators)
+        self.assertLen(fitted.graph.operators, len(graph.operators))
 
     def test_elementwise_ops_work_in_place_unless_their_operand_is_needed(self):
         net = Network((1, 32, 32, 16))
@@ -88,6 +91,24 @@ class FitTest(tf.test.TestCase, parameterized.TestCase):
         y = net.emit("ADD", [y, net.input], y.shape)
         self.assertEqual(Aliasing(net.graph(y)).live_bytes().max(), 2 * 32 * 32 * 16)
 
+    @parameterized.parameters((1, 1, 600), (16, 16, 8))
+    def test_the_runtime_starts_in_the_arena_even_if_that_takes_more_than_running(self, *shape):
+        net = Network((1, *shape[:2], 4))
+        graph = net.graph(net.convolve(net.convolve(net.input, 4), shape[2], size=(1, 1)))
+        content, size = flatbuffer.encode(graph), Arena(graph).bytes
+        runtime.Interpreter.from_bytes(content, arena_size=size).invoke()
+
+    def test_needless_records_are_left_out(self):
+        net = Network((1, 1, 1, 8))
+        x = net.input
+        for shape in ((1, 8), (1, 2, 4), (1, 8), (1, 2, 4), (1, 8)):
+            x = net.emit("TANH", [x], x.shape)
+            x = net.emit("RESHAPE", [x, constant("shape", shape)], shape)
+        dense = net.emit("FULLY_CONNECTED", [x, *net.weights((3, 8))], (1, 3), keep_num_dims=False)
+        graph = fitting.fit(net.graph(dense)).graph
+        self.assertEqual([op.code for op in graph.operators[-2:]], ["TANH", "FULLY_CONNECTED"])
+        self.assertLen([x for x in graph.tensors if x.name == "shape"], 2)
+
     def test_a_plan_that_saves_nothing_is_left_out(self):
         net = Network((1, 32, 32, 4))
         graph = net.graph(net.convolve(net.input, 8))
@@ -96,7 +117,7 @@ class FitTest(tf.test.TestCase, parameterized.TestCase):
     def test_tighter_budgets_cost_more_work_and_the_least_found_is_met(self):
         graph = funnel()
         whole = fitting.fit(graph)
-        self.assertEqual(fitting.fit(graph, whole.arena_bytes).graph.operators, graph.operators)
+        self.assertEmpty(fitting.fit(graph, whole.arena_bytes).stages)
         with self.assertRaisesRegex(quantize.ExportError, "cannot fit an arena of 5,000") as error:
             fitting.fit(graph, 5000)
         least = int(str(error.exception).partition("max_arena=")[2].split()[0])
