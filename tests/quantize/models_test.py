@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import OpResolverType
 from hypothesis import strategies as st
 
 import quantize
-from tests import devices, zoo
+from tests import devices, runtimes, zoo
 from tests.oracles import MODELS, File, normal, sqnr, steps_apart
 
 # With random weights these amplify one rounding flip, so only the op-by-op check applies.
@@ -69,12 +69,17 @@ class ModelTest(tf.test.TestCase, parameterized.TestCase):
         file = File.export(quantize.prepare(model, inputs, target="tflite-micro", effort="fast"))
         wanted = file(*inputs, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
         self.assertLess(steps_apart(file, devices.run_on_micro(file, *inputs), wanted), 0.5)
+        for build in filter(runtimes.is_available, runtimes.BUILDS):
+            self.assertLess(steps_apart(file, runtimes.run_on(build, file, *inputs), wanted), 0.5)
 
     @parameterized.parameters(*CHAOTIC)
     def test_deep_zoo_model_runs_in_tflite_micro(self, name):
         model, (images,) = built(name, 4)
         file = File.export(quantize.prepare(model, images, target="tflite-micro", effort="fast"))
         self.assertLessEqual(devices.first_difference_on_micro(file, images[0]), 1)
+        for build in filter(runtimes.is_available, runtimes.BUILDS):
+            actual = runtimes.run_on(build, file, images[:1])
+            self.assertAllClose(actual, devices.run_on_micro(file, images[:1]), msg=build)
 
     @parameterized.parameters(*NO_GATHER, *CHAOTIC)
     def test_zoo_model_runs_wholly_on_ethos_u(self, name):
