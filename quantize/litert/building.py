@@ -73,7 +73,7 @@ def build(qmodel: QuantizedModel, **keywords: Any) -> BuiltFile:
     options, program, plan = FileOptions(**keywords), qmodel.program, qmodel.plan
     described = metadata.describe(program, options.labels, options.normalization)
     # Metadata is for MediaPipe Tasks, which takes no int8 inputs or outputs.
-    default = "float32" if described and plan.settings.target == "litert" else None
+    default = "float32" if described and TARGETS[plan.settings.target].runs_mediapipe else None
     input_types = interface.read_types("input_type", options.input_type or default, program.inputs)
     output_types = interface.read_types(
         "output_type", options.output_type or default, program.outputs
@@ -127,7 +127,8 @@ def rehearse(qmodel: QuantizedModel) -> None:
     plan = qmodel.plan
     has_untried_floats = bool(plan.floats) and qmodel.examples is None
     has_many_axes = any(tensor.rank > 4 for tensor in plan.tensors)
-    if plan.settings.target != "litert" or has_many_axes or has_untried_floats:
+    lacks_kernels = TARGETS[plan.settings.target].kernels is not None
+    if lacks_kernels or has_many_axes or has_untried_floats:
         try:
             graph, _ = _assemble(qmodel, examples.usual_shapes(qmodel))
             converter.splice(graph, plan.settings.target)
