@@ -94,7 +94,7 @@ class Settings:
         check_choice("per_channel", self.per_channel, [True, False])
         check_choice("target", self.target, TARGETS)
         check_choice("allow_float", self.allow_float, [True, False])
-        if self.has_float_activations and self.target != "litert":
+        if self.has_float_activations and not TARGETS[self.target].has_hybrid_kernels:
             raise QuantizeError(
                 f"activation_bits={self.activation_bits!r} needs the target 'litert'. "
                 f"{self.target!r} has no kernels for it, so give 8 or 16."
