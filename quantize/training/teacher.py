@@ -7,15 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from graph_transforms.cpu_kernels import use_portable_kernels
-from graph_transforms.graph import Graph
 from quantize.data import Samples
 from quantize.errors import ModelError
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program
 from quantize.kernels import KERNELS
-from quantize.simulation import importing
-from quantize.simulation.executor import batches, input_tensors, output_tensors
+from quantize.simulation.executor import batches
+from quantize.simulation.float_model import FloatModel
 
 # Of (target, result), for each element.
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -28,31 +26,14 @@ class Teacher:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        inputs, outputs = input_tensors(program), output_tensors(program)
-        view = Graph(program.graph_def, outputs)
-        use_portable_kernels(view)
-        fed = [*inputs, *(variable.tensor for variable in program.variables)]
-        self._weights = [tf.constant(variable.value) for variable in program.variables]
-        self.reset_states()
-
-        def run(values: list[tf.Tensor]) -> list[tf.Tensor]:
-            graph = importing.import_view(view, dict(zip(fed, values)))
-            return list(map(graph.get_tensor_by_name, outputs))
-
-        specs = [tf.TensorSpec(port.shape, port.dtype) for port in program.inputs]
-        specs += map(tf.TensorSpec.from_tensor, [*self._states, *self._weights])
-        self._run = importing.trace(run, specs)
+        self._model = FloatModel(program)
 
     def reset_states(self) -> None:
-        self._states = [tf.constant(state.initial) for state in self._program.states]
+        self._model.state = [state.initial for state in self._program.states]
 
     def __call__(self, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Returns each output as a flat array, and moves the state on."""
-        count, results = len(self._program.outputs), []
-        for piece in batches(self._program, Samples(tuple(batch))):
-            outputs = self._run([*map(tf.constant, piece), *self._states, *self._weights])
-            results.append(outputs[:count])
-            self._states = outputs[count:]
+        results = map(self._model.run, batches(self._program, Samples(tuple(batch))))
         return [np.concatenate(list(map(np.ravel, pieces))) for pieces in zip(*results)]
 
 
