@@ -196,6 +196,7 @@ class Refitter:
         if op in self._unrun:
             return
         exact = self._sums(self._exact, op, _Change())
+        _forget(self._exact)
         is_corrected = (
             op in self._main and not is_lookup(op) and all(0 not in y.shape for y in exact)
         )
@@ -261,7 +262,7 @@ class Refitter:
         plain = np.asarray(memoryview(self._simulated.simulator.weights(op).values))
         plain = regression.judged(as_matrices(plain, groups))
         if op in self._unrun:
-            self._simulated.simulator.forget()
+            _forget(self._simulated)
         source = self._weights(op)
         weights = as_matrices(source, groups)
         is_table, errors = any(map(is_lookup, users)), None
@@ -355,5 +356,10 @@ def _main_use(ops: Sequence[Op]) -> list[Op]:
 def _release(op: Op, *locksteps: Lockstep) -> None:
     for lockstep in locksteps:
         lockstep.release(op)
-        for simulator in lockstep.simulators() if KERNELS[op.kernel].weights else ():
-            simulator.forget()
+        if KERNELS[op.kernel].weights:
+            _forget(lockstep)
+
+
+def _forget(lockstep: Lockstep) -> None:
+    for simulator in lockstep.simulators():
+        simulator.forget()

@@ -139,7 +139,8 @@ class _Assembler:
         if weights and slot == 1:
             return stored_weights.stored(op, quantized, f"{layer}/weights", self._target.name)
         if quantized.scale is None:
-            return constant(f"{layer}/bias", quantized.values, "float32")
+            name, bits = ("bias", 32) if weights else ("const", op.weights.bits)
+            return constant(f"{layer}/{name}", quantized.values, f"float{bits}")
         values, scale = np.asarray(quantized.values), np.ravel(quantized.scale)
         if weights is None:
             stored = FileTensor(f"{layer}/const", values.shape, f"int{op.bits}", scale)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from graph_transforms.graph import Graph, reachable
 from quantize.analysis.channels import weight_users
@@ -25,6 +26,7 @@ FLOAT16 = QuantSpec(16, "float")
 # Layers this small stay float32, as in TensorFlow's converter, up to this share of all weights.
 SMALL_LAYER = 1024
 SMALL_SHARE = 1 / 64
+LARGE_TERM = 2**14
 _OPEN_SIZE = 64
 
 
@@ -40,8 +42,14 @@ def plan_weights(c: Compilation) -> Plan:
     graph = _unrounded(c)
     users = weight_users(graph)
     shapes = {weights: tuple(c.evaluate.once(weights).shape) for weights in users}
-    small, learned = _small(shapes), _learned(c.program, users)
-    layers = {}
+    terms = {op: op.expressions[0] for op in graph.ops if _has_term(op)}
+    small, learned = _small(shapes), _learned(c.program, [*users, *terms.values()])
+    made = {tensor.name for tensor in graph.tensors}
+    layers = {
+        op: [op.replace(weights=FLOAT16)]
+        for op, term in terms.items()
+        if term in learned and made.isdisjoint(term.tensors()) and _is_table(c.evaluate.once(term))
+    }
     for weights, ops in users.items():
         specs = [_weight_spec(op, shapes[weights], c.settings, weights in small) for op in ops]
         specs = specs if weights in learned else [FLOAT32]
@@ -78,6 +86,15 @@ def _learned(program: Program, weights: Iterable[Expr]) -> set[Expr]:
     derived = {node.name for node in reachable(variables, lambda node: node.consumers)}
     names = {w: {name.partition(":")[0] for name in w.tensors()} for w in weights}
     return {w for w in names if w.op != "broadcast" and not derived.isdisjoint(names[w])}
+
+
+def _has_term(op: Op) -> bool:
+    return op.kernel == "ADD" and len(op.expressions) == 1 and op.outputs[0].is_floating
+
+
+def _is_table(term: tf.Tensor) -> bool:
+    """Says whether a learned term, such as a table of positions, should be stored as float16."""
+    return np.size(term) >= LARGE_TERM and 2.0**-8 < np.abs(term).max() < 2.0**12
 
 
 def _small(shapes: dict[Expr, tuple[int, ...]]) -> set[Expr]:

@@ -53,7 +53,9 @@ class FloatSimulator:
         return list(map(self._operand, op.inputs))
 
     def _operand(self, x: Operand) -> tf.Tensor:
-        return self.values[x.name] if isinstance(x, Tensor) else self.evaluate(x)
+        if isinstance(x, Tensor):
+            return self.values[x.name]
+        return self.evaluate.keeping_only(x) if tf.executing_eagerly() else self.evaluate(x)
 
 
 class Simulator(FloatSimulator):
@@ -209,9 +211,7 @@ class Simulator(FloatSimulator):
     def _rounded_weights(self, op: Op) -> Quantized:
         weights, spec = self._static(op, 1), op.weights
         if spec.mode == "float":
-            if spec.bits == 16:
-                weights = quantizers.with_identity_gradient(weights, quantizers.to_float16)
-            return Quantized(weights, None)
+            return _as_float(weights, spec.bits)
         clip_ratio = self.evaluate(op.clip_ratio) if op.clip_ratio else None
         is_learned = self.learns and spec.bits < 8
         rounding = gradients.learning_scale(spec.bits) if is_learned else self._rounding
@@ -239,9 +239,11 @@ class Simulator(FloatSimulator):
         return tf.maximum(least, total / max(MAX_WEIGHT_SUM - count / 2, MAX_WEIGHT_SUM / 2))
 
     def _others(self, op: Op) -> dict[int, Quantized]:
+        slots = [i for i, operand in enumerate(op.inputs) if isinstance(operand, Expr)]
+        if op.weights.mode == "float":
+            return {slot: _as_float(self._static(op, slot), op.weights.bits) for slot in slots}
         if not any(tensor.is_real for tensor in (*op.tensors, *op.outputs)):
             return {}
-        slots = [i for i, operand in enumerate(op.inputs) if isinstance(operand, Expr)]
         reals = {i: x for i in slots if (x := self._static(op, i)).dtype == tf.float32}
         return {slot: self._constant(op, value) for slot, value in reals.items()}
 
@@ -274,6 +276,11 @@ class Simulator(FloatSimulator):
         value = gradients.passing(value, clipped) if self.learns else clipped(value)
         symmetric = op.kernel in TARGETS[self.plan.settings.target].symmetric_operands
         return quantizers.quantize_constant(value, op.bits, least_scale, self._rounding, symmetric)
+
+
+def _as_float(x: tf.Tensor, bits: int) -> Quantized:
+    rounded = quantizers.with_identity_gradient(x, quantizers.to_float16) if bits == 16 else x
+    return Quantized(rounded, None)
 
 
 def _weight_key(op: Op) -> Any:

@@ -112,6 +112,13 @@ class SchemesTest(tf.test.TestCase, parameterized.TestCase):
         self.assertLess(len(file.content), 1.5 * 512 * 64 * bits / 8)
         self.assertGreater(sqnr(model(ids), file(ids)), 5 * bits - 5)
 
+    def test_a_table_of_positions_is_float16(self):
+        places, x = tf.Variable(normal(64, 256)), normal(4, 64, 256, seed=1)
+        model = tf.function(lambda x: x + places, input_signature=[tf.TensorSpec((None, 64, 256))])
+        file = File.export(quantize.prepare(model, **DYNAMIC))
+        self.assertEqual(weight_types(file), {"FLOAT16"})
+        self.assertGreater(sqnr(model(x), file(x)), 60)
+
     def test_open_batch_and_length(self):
         model = chain((None,), layers.Embedding(50, 64), layers.Dense(32), dtype="int32")
         ids = np.arange(48, dtype="int32").reshape(8, 6)
