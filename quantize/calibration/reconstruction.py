@@ -31,6 +31,7 @@ MAX_ROWS = 2**14
 PATCH_VALUES = 2**21
 # 8-bit weights add little error, so only the cheapest layers get GPTQ, up to this much work.
 WORK_AT_8_BITS = 2**34
+WORK_BESIDE_FLOATS = 2**39  # Where activations are float, the weights cause half the error or more.
 SLIGHT = 1 / 8  # In levels of the output, whose own rounding is over twice that.
 MAIN_SHARE = 0.9  # A use of shared weights with this share of their rows stands for all of them.
 TABLE_DAMPING = 0.1  # Lookups read a tied table too, and nothing cancels the errors of their rows.
@@ -133,7 +134,8 @@ class Refitter:
                 costs[first] = rows * inputs * (inputs + 4 * outputs) + inputs**3
         order = sorted(costs, key=costs.__getitem__)
         totals = np.cumsum([costs[op] for op in order])
-        return {op for op, total in zip(order, totals) if total <= WORK_AT_8_BITS}
+        limit = WORK_BESIDE_FLOATS if self._plan.settings.has_float_activations else WORK_AT_8_BITS
+        return {op for op, total in zip(order, totals) if total <= limit}
 
     def run(self, tuning: Tuning) -> Plan:
         """Takes both models to their ends, and returns the plan with what was fitted."""

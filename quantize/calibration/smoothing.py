@@ -135,7 +135,7 @@ class _Smoother:
                 x.rank - 1,
             )
             is_move = keeps_channels or op.kernel in ("RESHAPE", "IDENTITY")
-            if not is_move or not plan.sole_reader(x := op.tensors[0]):
+            if not (is_move and op.tensors) or not plan.sole_reader(x := op.tensors[0]):
                 break
         return None
 
