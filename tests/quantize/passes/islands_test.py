@@ -61,6 +61,10 @@ def old_style(function):
     return graph.as_graph_def()
 
 
+def pair_products(x):
+    return tf.transpose(tf.math.unsorted_segment_prod(tf.transpose(x), [0, 0, 1, 1, 2, 2], 3))
+
+
 class ExcludedLayerTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.parameters(
         ("first", "float32", "int8", 1, 0),
@@ -240,13 +244,13 @@ class RefusalTest(tf.test.TestCase):
             prepare(traced(invert, None, 6), X, allow_float=True)
 
     def test_prepare_names_what_the_target_lacks(self):
-        model = traced(lambda x: tf.abs(tf.signal.rfft(x[:, :4])), None, 6)
-        with self.assertRaisesRegex(quantize.UnsupportedError, "tflite-micro.*RFFT2D"):
+        model = traced(pair_products, None, 6)
+        with self.assertRaisesRegex(quantize.UnsupportedError, "tflite-micro.*SEGMENT_PROD"):
             prepare(model, X, allow_float=True, target="tflite-micro")
 
     def test_a_rule_allows_only_what_it_names(self):
         def model(x):
-            return tf.abs(tf.signal.rfft(tf.matmul(x, W[0], name="mix")[:, :4]))
+            return pair_products(tf.matmul(x, W[0], name="mix"))
 
-        with self.assertRaisesRegex(quantize.UnsupportedError, "RFFT at"):
+        with self.assertRaisesRegex(quantize.UnsupportedError, "UnsortedSegmentProd at"):
             prepare(traced(model, None, 6), X, rules={"mix": "float"})
