@@ -6,65 +6,97 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantize.calibration import imported_ranges, ptq, smoothing, weight_fitting
+from quantize.calibration import (
+    imported_ranges,
+    input_ranges,
+    ptq,
+    ranges,
+    smoothing,
+    weight_fitting,
+)
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program, Variable
-from quantize.passes import affine_folding, float_activations, planning, shared_norms, tied_tables
-from quantize.passes.compilation import CONSTANTS, STATISTICS, Compilation, Pass
-from quantize.passes.legalize import zero_points
-from quantize.passes.precision import weight_bits
+from quantize.passes import (
+    affine_folding,
+    equalization,
+    fast_forms,
+    float_activations,
+    logit_centring,
+    planning,
+    shared_norms,
+    tied_tables,
+)
+from quantize.passes.compilation import CONSTANTS, EVERYTHING, SENSITIVITY, Compilation, Pass
+from quantize.passes.precision import decomposition, floats, solver, weight_bits
 from quantize.settings import Settings
 
-_TIE = (Pass(tied_tables.tie_tables),)
-_FOLD = (*_TIE, Pass(affine_folding.fold_affine_inputs, (STATISTICS,)))
-_SIMPLIFY = (Pass(planning.compose_at_8_bits, (STATISTICS,)),)
-_SPLIT_TABLES = (Pass(planning.split_tables, (STATISTICS,)),)
-_SYMMETRIC = Pass(lambda c: zero_points.with_symmetric_operands(c.plan))
-_PLAN = (
-    Pass(planning.plan_by_statistics),
-    _SYMMETRIC,
-    Pass(lambda c: imported_ranges.keep_weight_grids(c.program, c.plan)),
+_TIE = Pass(tied_tables.tie_tables)
+_SIMPLIFY = (
+    Pass(floats.keep_float_beyond_16_bits, EVERYTHING),
+    _TIE,
+    Pass(fast_forms.drop_redundant_activations, EVERYTHING),
+    Pass(fast_forms.fuse_activations, EVERYTHING),
+    Pass(affine_folding.fold_affine_inputs, EVERYTHING),
+    Pass(fast_forms.compose_slow_layers, EVERYTHING),
+    Pass(decomposition.compose_at_8_bits, EVERYTHING),
+    Pass(decomposition.split_tables, EVERYTHING),
 )
-_MEASURE = (
-    Pass(planning.choose_precision, (CONSTANTS,)),
-    _SYMMETRIC,
+_COMPOSE = Pass(fast_forms.compose_hard_swishes, SENSITIVITY)
+_WEIGHT_SCALES = (
     Pass(lambda c: imported_ranges.keep_weight_grids(c.program, c.plan)),
     Pass(lambda c: weight_bits.share_even_scales(c.plan, c.evaluate)),
 )
-_TUNE = (
-    Pass(lambda c: shared_norms.with_shared_norms(c.program, c.plan)),
-    Pass(lambda c: weight_bits.spare_cheap_layers(c.plan, c.evaluate)),
-    Pass(ptq.min_max_ranges),
-    Pass(ptq.tune, (CONSTANTS,)),
-)
-_SHARE_TABLES = (Pass(tied_tables.look_up_in_weights),)
-_LSQ = (Pass(lambda c: weight_bits.learn_scales(c.plan, c.tuning)),)
+_SPARE = Pass(lambda c: weight_bits.spare_cheap_layers(c.plan, c.evaluate))
+_LSQ = Pass(lambda c: weight_bits.learn_scales(c.plan, c.tuning))
 
 FAST = (
-    Pass(ptq.keep_extremes),
-    *_FOLD,
     *_SIMPLIFY,
-    *_SPLIT_TABLES,
-    *_MEASURE,
-    Pass(ptq.min_max_ranges),
-    *_SHARE_TABLES,
-    *_LSQ,
+    Pass(equalization.equalize_if_needed, SENSITIVITY),
+    _COMPOSE,
+    Pass(solver.choose_precision),
+    *_WEIGHT_SCALES,
+    Pass(ranges.min_max_ranges),
+    Pass(tied_tables.look_up_in_weights),
+    _LSQ,
 )
-BEST = (*_FOLD, *_SIMPLIFY, *_SPLIT_TABLES, *_MEASURE, *_TUNE, *_SHARE_TABLES, *_LSQ)
+BEST = (
+    *_SIMPLIFY,
+    Pass(input_ranges.choose_input_ranges),
+    Pass(shared_norms.share_folded_norms),
+    Pass(equalization.equalize, SENSITIVITY),
+    _COMPOSE,
+    Pass(lambda c: solver.choose_and_tune(c, _TUNE)),
+    Pass(tied_tables.look_up_in_weights),
+    _LSQ,
+)
+_TUNE = (
+    *_WEIGHT_SCALES,
+    _SPARE,
+    Pass(logit_centring.centre_logits),
+    Pass(ranges.min_max_ranges),
+    Pass(ptq.clip_ranges),
+    Pass(ptq.fit_layers),
+)
 # Initial weights say little of the final ones, and trained ranges suit the ops as they are.
-FROM_SCRATCH = (Pass(ptq.keep_extremes), *_SPLIT_TABLES, *_PLAN, Pass(ptq.min_max_ranges), *_LSQ)
+FROM_SCRATCH = (
+    Pass(decomposition.split_tables, EVERYTHING),
+    Pass(solver.choose_input_precision),
+    Pass(lambda c: imported_ranges.keep_weight_grids(c.program, c.plan)),
+    Pass(ranges.min_max_ranges),
+    _LSQ,
+)
 # With no samples, only the graph's structure can choose the bit widths.
 SESSION = INSPECT = (Pass(planning.plan_by_priors),)
 # Dynamic range, weight-only and float16: there are no ranges, so samples only improve the weights.
-WEIGHTS_NEAREST = (*_TIE, Pass(float_activations.plan_weights), *_LSQ)
+WEIGHTS_NEAREST = (_TIE, Pass(float_activations.plan_weights), _LSQ)
 WEIGHTS_BEST = (
-    *_TIE,
+    _TIE,
     Pass(float_activations.plan_weights),
-    Pass(lambda c: weight_bits.spare_cheap_layers(c.plan, c.evaluate)),
-    Pass(smoothing.smooth_inputs, (CONSTANTS,)),
+    _SPARE,
+    Pass(smoothing.smooth_inputs, CONSTANTS),
     Pass(weight_fitting.fit_weights),
-    *_LSQ,
+    _LSQ,
 )
 
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable
 
 from graph_transforms.graph import Graph, Node, reachable
 from quantize.ir.expressions import Expr, call
+from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op, Tensor
-from quantize.ir.plan import Plan
 from quantize.ir.program import Program
 from quantize.kernels import KERNELS, kernels_where
 
@@ -22,11 +22,18 @@ _SHAPE_OPS = frozenset({"Shape", "Size", "Rank", "ZerosLike", "OnesLike"})
 
 @dataclasses.dataclass
 class Space:
-    """Tensors that must be rescaled together, and the weights on both sides that undo it."""
+    """Tensors that must be rescaled together, and the ops around them that make up for it.
 
-    tensors: list[Tensor]
-    producers: list[Op]
-    consumers: list[Op]
+    Weights do that for free. Anything else takes an op of its own, a bridge.
+    """
+
+    tensors: list[Tensor] = dataclasses.field(default_factory=list)
+    producers: list[Op] = dataclasses.field(default_factory=list)  # With weights.
+    carriers: list[Op] = dataclasses.field(default_factory=list)  # They pass the scales on.
+    consumers: list[Op] = dataclasses.field(default_factory=list)  # With weights.
+    # Bridges: tensors that carriers need scaled, and tensors that some readers need unscaled.
+    entries: dict[Tensor, list[Op]] = dataclasses.field(default_factory=dict)
+    exits: dict[Tensor, list[Op]] = dataclasses.field(default_factory=dict)
 
     @property
     def channels(self) -> int:
@@ -34,78 +41,95 @@ class Space:
         return math.gcd(*(tensor.shape[-1] or 1 for tensor in self.tensors))
 
 
-def weight_users(plan: Plan) -> dict[Expr, list[Op]]:
+def weight_users(graph: LoweredGraph) -> dict[Expr, list[Op]]:
+    """Returns the ops that read each set of weights that calibration may change."""
     users = collections.defaultdict(list)
-    for op in plan.ops:
-        if KERNELS[op.kernel].weights and isinstance(op.inputs[1], Expr):
+    for op in graph.ops:
+        if KERNELS[op.kernel].weights and isinstance(op.inputs[1], Expr) and not op.is_exact:
             users[op.inputs[1]].append(op)
     return users
 
 
-def sole_users(plan: Plan) -> set[Op]:
+def sole_users(graph: LoweredGraph) -> set[Op]:
     """Returns the ops with weights that no other op reads, not even as a tied embedding."""
     tables = {
-        call("transpose", x) for op in plan.ops if op.kernel == "GATHER" for x in op.expressions
+        call("transpose", x) for op in graph.ops if op.kernel == "GATHER" for x in op.expressions
     }
-    return {ops[0] for w, ops in weight_users(plan).items() if len(ops) == 1 and w not in tables}
+    return {ops[0] for w, ops in weight_users(graph).items() if len(ops) == 1 and w not in tables}
 
 
-def _carried(op: Op) -> list[Tensor]:
-    """Returns the inputs whose scales the op's output takes on."""
-    y = op.outputs[0]
+def _carried(op: Op, graph: LoweredGraph, gated: Collection[str]) -> list[Tensor]:
+    """Returns the inputs that must have the scales of the op's output, if it can pass scales on."""
+    kernel, y = KERNELS[op.kernel], op.outputs[0]
     if not y.is_real or not y.shape or op.activation not in _ACTIVATIONS:
         return []
-    alike = [x for x in op.tensors if x.is_real and x.shape[-1:] == y.shape[-1:]]
-    if op.kernel in RESHAPES:
-        return [x for x in op.tensors[:1] if x.shape]
-    if KERNELS[op.kernel].commutes_with_scale:  # RELU6 does while nothing more reaches 6.
+    reals = [x for x in dict.fromkeys(op.tensors) if x.is_real and x.shape]
+    alike = [x for x in reals if x.shape[-1] == y.shape[-1]]
+    if kernel.only_reshapes:
+        return reals[:1]
+    if kernel.commutes_with_scale or op.kernel in gated:
         return [x for x in alike if x == op.inputs[0]]
-    if KERNELS[op.kernel].reduces and getattr(op.inputs[1], "op", None) == "literal":
+    if kernel.reduces and getattr(op.inputs[1], "op", None) == "literal":
         return [] if op.tensors[0].rank - 1 in op.inputs[1].payload[2] else alike  # type: ignore[union-attr]
-    if op.kernel in ("ADD", "SUB"):
-        return alike if len(alike) == 2 else []
+    if op.kernel in ("ADD", "SUB") and alike and all(x.shape for x in op.tensors):
+        return reals
     if op.kernel == "MUL" and op.inputs[0] != op.inputs[1]:
-        return [x for x in alike if x.shape == y.shape][:1]
+        values = (x for x in alike if x.shape == y.shape)
+        sources = ((x, graph.producers.get(x)) for x in values)
+        return [x for x, source in sources if not (source and KERNELS[source.kernel].fixed)][:1]
     return []
 
 
-def find_spaces(plan: Plan, pinned: Collection[str]) -> list[Space]:
-    """Returns the spaces in the order of their first tensors. None has a `pinned` tensor."""
-    adjustable = sole_users(plan)
-    blocked = {*plan.inputs, *plan.outputs}
+def find_spaces(
+    graph: LoweredGraph, pinned: Collection[str], gated: Collection[str]
+) -> list[Space]:
+    """Returns the spaces in the order of execution. Outputs and `pinned` tensors stay outside.
+
+    The `gated` kernels count as carriers, for they can be written as a value times its gate.
+    """
+    adjustable, pinned = sole_users(graph), {*pinned, *(y.name for y in graph.outputs)}
+    carried: dict[Op, list[Tensor]] = {}
+    scalable: dict[Tensor, Op] = {}  # What weights can scale, at once or through carriers.
     links: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
-    producers: dict[Tensor, Op] = {}
-    consumers: dict[Tensor, list[Op]] = collections.defaultdict(list)
-    for op in plan.ops:
-        if op in adjustable:
-            consumers[op.tensors[0]].append(op)
-            producers[op.outputs[0]] = op
-            blocked.update(() if op.activation in _ACTIVATIONS else op.outputs)
+    for op in graph.ops:
+        y = op.outputs[0]
+        if y.name in pinned or not y.is_real:
             continue
-        carried = _carried(op)
-        blocked.update(x for x in op.tensors if x not in carried)
-        blocked.update(() if carried else op.outputs)
-        for x in carried:
-            links[x].append(op.outputs[0])
-            links[op.outputs[0]].append(x)
+        if op in adjustable and op.tensors[0].is_real and op.activation in _ACTIVATIONS:
+            scalable[y] = op
+        elif inside := [
+            x for x in _carried(op, graph, gated) if _has_channels_of(x, y, op) and x in scalable
+        ]:
+            scalable[y], carried[op] = op, _carried(op, graph, gated)
+            links[y] += inside
+            for x in inside:
+                links[x].append(y)
 
-    spaces, seen = [], set()
-    for first in producers:
-        if first in seen:
-            continue
-        tensors = [first]
-        seen.add(first)
-        for tensor in tensors:
-            new = [other for other in dict.fromkeys(links[tensor]) if other not in seen]
-            seen.update(new)
-            tensors += new
-        if not any(t in blocked or t.name in pinned or plan.range_of(t).fixed for t in tensors):
-            made = [producers[t] for t in tensors if t in producers]
-            spaces.append(Space(tensors, made, [s for t in tensors for s in consumers[t]]))
-    return [space for space in spaces if space.channels > 1 and space.consumers]
+    spaces: list[Space] = []
+    homes: dict[Tensor, Space] = {}
+    for y, op in scalable.items():
+        if y not in homes:
+            spaces.append(Space())
+            homes.update(dict.fromkeys(reachable([y], links.__getitem__), spaces[-1]))
+        space = homes[y]
+        space.tensors.append(y)
+        (space.carriers if op in carried else space.producers).append(op)
+        for x in carried.get(op, ()):
+            if x not in links[y]:
+                space.entries.setdefault(x, []).append(op)
+        for reader in graph.readers.get(y, ()):
+            if reader in adjustable:
+                space.consumers.append(reader)
+            elif y not in links[reader.outputs[0]]:
+                space.exits.setdefault(y, []).append(reader)
+    return [space for space in spaces if space.channels > 1]
 
 
-def read_in_training(program: Program, plan: Plan) -> tuple[set[str], set[str]]:
+def _has_channels_of(x: Tensor, y: Tensor, op: Op) -> bool:
+    return KERNELS[op.kernel].only_reshapes or x.shape[-1] == y.shape[-1]
+
+
+def read_in_training(program: Program, plan: LoweredGraph) -> tuple[set[str], set[str]]:
     """Returns the plan's tensors that dropout reads, and those that other training ops read.
 
     Dropout does not mind a channel's scale. Noise and losses do.

@@ -7,6 +7,8 @@ places along the last axis, and all other axes count rows.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,25 +25,32 @@ def as_rows(values: ArrayLike) -> np.ndarray:
     return array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
 
 
-def column_weights(exact: np.ndarray) -> np.ndarray:
-    """Returns one over the variance against which each column of some rows is judged."""
-    variances = exact.var(0, ddof=len(exact) > 1)
-    varies = variances > _FLOAT_NOISE**2 * np.mean(exact**2, 0) + _TINY
-    if not varies.any():  # All that is left to judge by is the size.
-        return np.full(exact.shape[1], 1 / max(np.mean(exact**2), _TINY))
+def normalised(exact: np.ndarray, least_variance: float = 0) -> Callable[[Any], Any]:
+    """Returns a linear function of rows, under which a squared difference is a share of the
+    variance that these rows have. It takes arrays and tensors alike."""
+    variances, powers = exact.var(0, ddof=len(exact) > 1), np.mean(exact**2, 0)
+    varies = variances > _FLOAT_NOISE**2 * powers + _TINY
+    # If nothing varies, all that is left to judge by is the size.
+    usual = max(variances.mean() if varies.any() else powers.mean(), least_variance, _TINY)
     if len(variances) <= FEW_COLUMNS:
-        return 1 / np.where(varies, variances, variances.mean())
-    # Logits may move together by far more than they differ, which hides what matters.
-    apart = (exact - exact.mean(1, keepdims=True)).var(0).mean()
-    variance = apart if apart > _FLOAT_NOISE * variances.mean() else variances.mean()
-    return np.full(len(variances), 1 / variance)
+        weights = np.float32(np.where(varies, np.maximum(variances, least_variance), usual) ** -0.5)
+        return lambda rows: rows * weights
+    # Logits may move together by far more than they differ, which must not hide how they differ.
+    apart = max((exact - exact.mean(1, keepdims=True)).var(0).mean(), least_variance)
+    weight = float((apart if apart > _FLOAT_NOISE * usual else usual) ** -0.5)
+    common = np.full((len(variances), 1), (usual**-0.5 - weight) / len(variances), np.float32)
+    return lambda rows: rows * weight + rows @ common
 
 
 def error_share(exact: ArrayLike, actual: ArrayLike) -> float:
-    """Returns the error as a share of the variance. No one column counts as more than lost."""
+    """Returns the error as a share of the variance."""
     wanted = as_rows(exact)
-    errors = np.mean((wanted - np.reshape(actual, wanted.shape)) ** 2, 0)
-    shares = np.nan_to_num(errors * column_weights(wanted), nan=np.inf)
+    errors = normalised(wanted)(wanted - np.reshape(actual, wanted.shape))
+    return combined(np.nan_to_num(np.mean(errors**2, 0), nan=np.inf))
+
+
+def combined(shares: np.ndarray) -> float:
+    """Takes the share for each column. Among few, no one column counts as more than lost."""
     return float(np.minimum(shares, 1).mean() if len(shares) <= FEW_COLUMNS else shares.mean())
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,69 +13,54 @@ import tensorflow as tf
 from quantize import progress
 from quantize.analysis.extreme_rows import ExtremeRows
 from quantize.analysis.masks import Extremes, Masks
-from quantize.analysis.summaries import Summaries, Summariser
-from quantize.calibration.clipping import with_exponents_cut, with_headroom
+from quantize.analysis.saturation import Saturation
+from quantize.analysis.summaries import Summaries, Summariser, Summary
 from quantize.data import Samples
 from quantize.errors import DataError, UnsupportedError
 from quantize.ir.expressions import Evaluator, Expr
-from quantize.ir.graph import LoweredGraph
-from quantize.ir.ops import Tensor
+from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
-from quantize.ir.program import Program
 from quantize.kernels import KERNELS
-from quantize.passes.precision import norms
 from quantize.simulation.executor import Executor, batches
-
-# A sample this many times larger than nine tenths of the others would cost them 3 bits.
-OUTLIER = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Observation:
     """What a float run showed of each real tensor, by name."""
 
-    executor: Executor
-    lowered: LoweredGraph  # With the same ops as the executor's.
-    values: Mapping[str, Any]  # The variables, and what the graph derives from them.
-    extremes: Extremes
-    sizes: Mapping[str, float]  # Values for each sample.
-    summaries: Summaries  # If asked for, of the tensors whose values alone decide their extremes.
+    extremes: Extremes  # Less what a mask adds, and what every reader flattens.
+    sizes: dict[str, float]  # Values for each sample.
+    summaries: Summaries  # Of the tensors whose values alone decide their extremes.
     extreme_rows: Mapping[str, tuple[int, ...]]  # The samples that give those extremes.
 
+    def copy(self) -> Observation:
+        parts = dict(self.extremes), dict(self.sizes), dict(self.summaries)
+        return Observation(*parts, self.extreme_rows)
 
-def without_outliers(samples: Samples) -> Samples:
-    """Drops the few samples that are far larger than the rest, and would set every range."""
-    keep = np.ones(len(samples), bool)
-    for x in samples.inputs:
-        if x.dtype.kind == "f" and x.size:
-            rows = x.reshape(len(x), -1)
-            peaks = np.maximum(rows.max(1), -rows.min(1))
-            usual = np.quantile(peaks, 0.9, method="lower")
-            is_outlier = peaks > OUTLIER * usual
-            # Silence with rare events is a distribution of its own, not a fault in the data.
-            if usual > 0 and is_outlier.sum() <= max(1, len(x) // 50):
-                keep &= ~is_outlier
-    if keep.all() or len(samples) < 4:
-        return samples
-    labels = (
-        None if samples.labels is None else tf.nest.map_structure(lambda y: y[keep], samples.labels)
-    )
-    return Samples(tuple(x[keep] for x in samples.inputs), labels)
+    def span(self, tensor: Tensor) -> float:
+        low, high = self.extremes.get(tensor.name, (0.0, 0.0))
+        return high - low
+
+    def describe(self, tensor: Tensor, values: Summary | tuple[float, float], size: float) -> None:
+        """Lets a pass that knows a tensor's new values spare the samples another run."""
+        if isinstance(values, Summary):
+            self.summaries[tensor.name], values = values, values.ends
+        self.extremes[tensor.name], self.sizes[tensor.name] = values, size
+
+    def describe_gate(self, form: Sequence[Op], opening: tuple[float, float]) -> None:
+        """`form` ends in a gate, which opens over some inputs, and its product with a value."""
+        *inner, gate, product = form
+        size, is_read = self.sizes[product.outputs[0].name], False
+        for op in inner:
+            is_read |= op.is_exact
+            self.describe(op.outputs[0], opening if is_read else (0.0, 0.0), size)
+        self.describe(gate.outputs[0], (0.0, 1.0), size)
 
 
-def observe(
-    program: Program,
-    lowered: LoweredGraph,
-    values: Mapping[str, Any],
-    samples: Samples,
-    summarise: bool = False,
-) -> Observation:
-    executor = Executor(program, lowered, values)
+def observe(executor: Executor, samples: Samples) -> Observation:
     ops = executor.lowered.ops
-    summariser = None
-    if summarise:
-        count = sum(1 for _ in batches(executor.program, samples))
-        summariser = Summariser(len(samples), count, len(ops) + 1)
+    count = sum(1 for _ in batches(executor.program, samples))
+    summariser = Summariser(len(samples), count, len(ops) + 1)
     sizes: dict[str, float] = collections.defaultdict(float)
     extremes: Extremes = {}
     masks, rows = Masks(executor.lowered), ExtremeRows()
@@ -122,18 +106,17 @@ def observe(
     # The others hold a mask.
     summaries = {
         n: s
-        for n, s in (summariser.result() if summariser else {}).items()
+        for n, s in summariser.result().items()
         if extremes[n][0] == s.lows.min() and extremes[n][1] >= s.highs.max()
     }
-    values = {**executor.derived_weights, **values}
-    return Observation(executor, lowered, values, extremes, sizes, summaries, extreme_rows)
-
-
-def observe_again(
-    seen: Observation, lowered: LoweredGraph, samples: Samples, summarise: bool = False
-) -> Observation:
-    """Observes other ops for the same program."""
-    return observe(seen.executor.program, lowered, seen.values, samples, summarise)
+    for tensor, (low, high) in Saturation(executor.lowered, evaluate, extremes).limits.items():
+        if (name := tensor.name) in summaries:
+            summaries[name] = summaries[name].clipped(low, high)
+            extremes[name] = summaries[name].ends
+        elif name in extremes:
+            extremes[name] = max(extremes[name][0], low.min()), min(extremes[name][1], high.max())
+    executor.forget_weights()
+    return Observation(extremes, sizes, summaries, extreme_rows)
 
 
 def evaluator(executor: Executor, samples: Samples) -> Evaluator:
@@ -155,8 +138,4 @@ def bounds_of(plan: Plan, extremes: Extremes) -> np.ndarray:
     for name, number in plan.range_numbers.items():
         low, high = extremes.get(name, (0.0, 0.0))
         bounds[number] = min(bounds[number, 0], low), max(bounds[number, 1], high)
-    bounds = with_exponents_cut(plan, bounds)
-    if plan.widened:
-        return with_headroom(plan, bounds)
-    bounds[[plan.range_numbers[x.name] for x in norms.statistics(plan)]] *= norms.HEADROOM
     return bounds

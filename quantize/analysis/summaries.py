@@ -26,17 +26,32 @@ class Summary:
     samples: int
 
     @property
-    def values_per_sample(self) -> float:
-        return self.total_rows * len(self.lows) / self.samples
+    def ends(self) -> tuple[float, float]:
+        return float(self.lows.min()), float(self.highs.max())
+
+    def clipped(self, low: np.ndarray, high: np.ndarray) -> Summary:
+        """Takes limits for all channels, or for each."""
+        if not all(np.size(end) in (1, len(self.lows)) for end in (low, high)):
+            low, high = low.min(), high.max()
+        lows, highs, rows = (
+            x.clip(low, high).astype(np.float32) for x in (self.lows, self.highs, self.rows)
+        )
+        return dataclasses.replace(self, lows=lows, highs=highs, rows=rows)
 
     def scaled(self, factors: np.ndarray) -> Summary:
         """Multiplies the channels by factors, which repeat if there are fewer of them."""
-        factors = np.resize(factors, len(self.lows))
+        factors = np.resize(factors, max(len(self.lows), len(factors))).astype(np.float32)
         lows, highs, rows = self.lows * factors, self.highs * factors, self.rows * factors
         return dataclasses.replace(self, lows=lows, highs=highs, rows=rows)
 
 
 Summaries = dict[str, Summary]
+
+
+def as_channels(tensor: Tensor, array: np.ndarray) -> np.ndarray:
+    """Returns [rows, channels]."""
+    channels = (tensor.shape or (1,))[-1] or 1
+    return array.reshape(-1, channels if channels <= MAX_CHANNELS else 1)
 
 
 class Summariser:
@@ -50,8 +65,7 @@ class Summariser:
 
     def add(self, tensor: Tensor, array: np.ndarray) -> tuple[float, float]:
         """Takes one batch, and returns its least and greatest value."""
-        channels = (tensor.shape or (1,))[-1] or 1
-        rows = array.reshape(-1, channels if channels <= MAX_CHANNELS else 1)
+        rows = as_channels(tensor, array)
         count, channels = rows.shape
         wide = rows.reshape(-1, math.gcd(count, 64) * channels)  # Short rows reduce slowly.
         lows = wide.min(0).reshape(-1, channels).min(0)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from quantize.analysis.summaries import Summaries, Summary
-from quantize.ir.graph import closure
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
 from quantize.kernels import KERNELS, Clipping, kernels_where
@@ -20,8 +19,6 @@ _SATURATING = kernels_where(lambda kernel: kernel.clipping is Clipping.FREE_WHER
 _RANKING = kernels_where(lambda kernel: kernel.clipping is Clipping.MAKES_TIES)
 SHARES = np.geomspace(1 / 16, 1, 65)
 HEADROOMS = np.geomspace(1, 2, 17)[1:]
-WIDE_HEADROOM = 1.5  # At 16 bits rounding costs next to nothing, and clipping is what is left.
-EXPONENT_DEPTH = 12  # e^-12 is under half a 16-bit step.
 TAIL = 8  # The number of largest values from which the next one is foreseen.
 # Clipping falls on a few samples, and changes fewer predictions than its square suggests.
 CLIPPING_WEIGHT = 0.6
@@ -55,24 +52,22 @@ def tolerates_clipping(places: Sequence[Reading]) -> bool:
 
 
 def choose_bounds(
-    plan: Plan, summaries: Summaries, extremes: np.ndarray, may_clip: bool = True
+    plan: Plan, summaries: Summaries, extremes: np.ndarray, settled: Collection[int], may_clip: bool
 ) -> np.ndarray:
-    """Returns new bounds. Those of ranges with a tensor that has no summary stay."""
+    """Returns new bounds for the 8-bit ranges, but for the `settled` and those without summaries."""
     bounds = extremes.copy()
     ranked = {plan.range_numbers.get(s.tensors[0].name) for s in plan.ops if s.kernel in _RANKING}
     routed = {plan.range_numbers.get(s.tensors[0].name) for s in plan.ops if s.kernel == "TOPK_V2"}
     for number, places in readings(plan).items():
-        if not all(x.name in summaries for x, _ in places):
+        is_open = plan.ranges[number].bits == 8 and number not in settled
+        if not is_open or not all(x.name in summaries for x, _ in places):
             continue
         seen = [summaries[x.name] for x in dict.fromkeys(x for x, _ in places)]
-        if _ends_at_one(extremes[number]) and all(np.isin(s.rows, (-1, 0, 1)).all() for s in seen):
+        if ends_at_one(extremes[number]) and all(np.isin(s.rows, (-1, 0, 1)).all() for s in seen):
             continue
         ops = [op for _, op in places]
         is_smooth = tolerates_clipping([(x, op) for x, op in places if op])
-        if plan.ranges[number].bits == 16:
-            has_room = plan.widened or not is_smooth or _is_table_input(places)
-            bounds[number] *= 1 if has_room else WIDE_HEADROOM
-        elif all(op and op.kernel == "SOFTMAX" for op in ops):
+        if all(op and op.kernel == "SOFTMAX" for op in ops):
             # A router's executor-up counts, however small its probability.
             is_routed = any(s and plan.range_numbers[s.outputs[0].name] in routed for s in ops)
             if not is_routed and all(summary.rows.shape[1] > 1 for summary in seen):
@@ -83,59 +78,12 @@ def choose_bounds(
             effect = _effect(only) if only and only.kernel in _SATURATING else lambda x: x
             is_free = all(op and not _is_ranked(op, plan, ranked) for op in ops)
             bounds[number] = _least_error(seen, effect, may_clip and is_free)
-    if plan.widened:  # Its widths were chosen with nothing clipped, and its tails are heavy.
-        lows, highs = np.stack([bounds, extremes]).T
-        return np.stack([lows.min(1), highs.max(1)], 1)
     return bounds
 
 
-def with_headroom(plan: Plan, extremes: np.ndarray) -> np.ndarray:
-    """Widens the ranges that can spare half a bit: 16-bit ones, and those of a row's statistics.
-
-    A model that needed widening has heavy tails, and a clipped statistic spoils its whole row.
-    """
-    bounds = extremes.copy()
-    graph = plan
-    # A logarithm or a divisor needs every bit at the low end, and gives the end of its result's
-    # range for zero. An input has no bits to spare either.
-    tables = [op for op in plan.ops if KERNELS[op.kernel].undefined is not None]
-    tables = [op for op in tables if not _is_statistic(op.outputs[0])]
-    sources = closure(tables, lambda s: [] if KERNELS[s.kernel].weights else graph.before(s))
-    snug = [*plan.inputs, *(t for op in sources for t in (*op.tensors, *op.outputs))]
-    kept = {plan.range_numbers.get(x.name) for x in snug}
-    for number, places in readings(plan).items():
-        is_statistic = all(op and _is_statistic(x) for x, op in places)
-        is_spare = is_statistic or plan.ranges[number].bits == 16
-        is_snug = number in kept or _is_table_input(places) or _ends_at_one(bounds[number])
-        if is_spare and not is_snug:
-            bounds[number] *= WIDE_HEADROOM
-    return bounds
-
-
-def with_exponents_cut(plan: Plan, extremes: np.ndarray) -> np.ndarray:
-    """Drops the low end of what only EXP reads, as far as that gives zero at any width."""
-    bounds = extremes.copy()
-    if any(op.kernel == "EXP" for op in plan.ops):
-        for number, places in readings(plan).items():
-            ops = [op for _, op in places if op and op.kernel == "EXP"]
-            if len(ops) == len(places):
-                peak = max(extremes[plan.range_numbers[s.outputs[0].name], 1] for s in ops)
-                lowest = min(np.log(peak + 1e-30), 0) - EXPONENT_DEPTH
-                bounds[number, 0] = max(bounds[number, 0], lowest)
-    return bounds
-
-
-def _is_statistic(tensor: Tensor) -> bool:
-    return tensor.rank > 2 and tensor.shape[-1] == 1
-
-
-def _ends_at_one(ends: np.ndarray) -> bool:
+def ends_at_one(ends: np.ndarray) -> bool:
     """A mask's one must be a level: `1 - mask` is multiplied by 1e9, and any error with it."""
     return np.abs(ends).max() == 1
-
-
-def _is_table_input(places: Sequence[Reading]) -> bool:
-    return any(op and op.kernel in _SATURATING for _, op in places)
 
 
 def _is_ranked(op: Op, plan: Plan, ranked: set[int | None]) -> bool:

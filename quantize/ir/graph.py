@@ -36,7 +36,6 @@ class LoweredGraph:
     outputs: tuple[Tensor, ...]
     states: int = 0
     floats: tuple[FloatNode, ...] = ()
-    narrow_roots: tuple[str, ...] = ()  # The results of those RSQRT ops that 8 bits hold.
 
     @functools.cached_property
     def producers(self) -> Mapping[Tensor, Op]:

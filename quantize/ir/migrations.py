@@ -39,6 +39,7 @@ def _from_1(old_rows: Rows, root: Any) -> tuple[Rows, Any]:
             known = "weight_bits activation_bits per_channel target rules allow_float"
             fields = {key: fields[key] for key in known.split() if key in fields}
         elif name == "plan":
+            fields.pop("narrow_roots", None)
             # Such a plan's learned ranges, and the optimizer's state for them, have a spare column.
             content["range_columns"] = 2 + fields.pop("is_revised", False)
         elif name == "schedule":

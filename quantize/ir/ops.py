@@ -76,6 +76,8 @@ class Op:
     clip_ratio: Expr | None = None
     # The mean of what each weight multiplies. With it, the bias makes up for their rounding.
     input_mean: Expr | None = None
+    # Whether its weights only undo a rewrite. They keep 8 bits, and calibration leaves them alone.
+    is_exact: bool = False
 
     @property
     def layer(self) -> str:

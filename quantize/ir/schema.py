@@ -52,13 +52,14 @@ RECORDS = {
     "tensor": _record(Tensor, "name shape dtype is_internal"),
     "spec": _record(QuantSpec, "bits mode per_channel block_size"),
     "op": _record(
-        Op, "kernel inputs outputs attrs activation nodes activations weights clip_ratio input_mean"
+        Op,
+        "kernel inputs outputs attrs activation nodes activations weights clip_ratio "
+        "input_mean is_exact",
     ),
     "float_node": _record(FloatNode, "name op reason is_requested is_drawn_in"),
     "range": _record(Range, "name bits fixed limits"),
     "plan": _record(
         Plan,
-        "ops inputs outputs states floats narrow_roots settings ranges range_numbers widened "
-        "warning",
+        "ops inputs outputs states floats settings ranges range_numbers widened warning",
     ),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 
 from quantize.ir.expressions import Expr, call, named
 from quantize.ir.ops import Op
-from quantize.ir.plan import Plan
 from quantize.ir.program import Variable
 
 _PREFIX = "tuning/"
@@ -38,13 +36,6 @@ class Tuning:
             return self.add("reach", share)
         logarithm = self.add("log_reach", np.log(share) / _REACH_PACE, trainable=True)
         return call("Exp", logarithm * _REACH_PACE)
-
-
-@dataclasses.dataclass(frozen=True)
-class Calibration:
-    plan: Plan
-    bounds: np.ndarray  # The low and high end of each range.
-    tuning: Tuning
 
 
 def untuned(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantize.analysis.structure import is_clustered
 from quantize.ir.builder import Declined
 from quantize.ir.expressions import Expr, call, literal
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS, kernels_where
 from quantize.passes.compilation import Compilation
-from quantize.passes.precision.priors import is_square
+from quantize.passes.precision.priors import is_scaling, is_square
 from quantize.simulation.executor import batches
 
 # The largest scale over the others. Past this, the other channels' weights would lose a bit.
@@ -162,15 +163,12 @@ class _Folder:
             return False
         if channels == 1 and not has_shift:
             return True
+        if channels > 1 and is_clustered(np.asarray(self._evaluate(weights))):
+            return False
         *window, inputs, _ = self._evaluate(weights).shape
         is_padded = op.attrs.get("padding") == "SAME" and set(window) != {1}
         is_dense = op.kernel in ("FULLY_CONNECTED", "CONV_2D") and channels in (1, inputs)
         return is_dense and not (has_shift and is_padded)
-
-
-def is_scaling(op: Op) -> bool:
-    """Says whether an op is a scale and shift for each channel, written as a convolution."""
-    return op.kernel == "DEPTHWISE_CONV_2D" and op.expressions[0].op == "broadcast"
 
 
 def _folded(op: Op, scale: Expr, shift: Expr | None) -> Op:

@@ -11,12 +11,11 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from quantize.analysis.channels import RESHAPES, sole_users
-from quantize.analysis.summaries import Summaries, Summary
-from quantize.ir.expressions import Evaluator
+from quantize.analysis.channels import RESHAPES, read_in_training, sole_users
+from quantize.analysis.summaries import Summary
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
-from quantize.ir.tuning import Tuning
+from quantize.passes.compilation import Compilation
 
 MAX_VALUES = 2**16
 CANDIDATES = 12
@@ -53,16 +52,16 @@ def logit_bounds(summary: Summary) -> tuple[float, float]:
 
 def _heads(plan: Plan, pinned: Collection[str]) -> Iterator[tuple[Op, list[Tensor]]]:
     """Yields each layer that only a softmax reads, with the tensors between the two."""
-    graph, adjustable = plan, sole_users(plan)
+    adjustable = sole_users(plan)
     for softmax in (op for op in plan.ops if op.kernel == "SOFTMAX"):
         tensors = softmax.tensors[:1]
-        while (op := graph.producers.get(tensors[-1])) and op.kernel in RESHAPES:
+        while (op := plan.producers.get(tensors[-1])) and op.kernel in RESHAPES:
             tensors.append(op.tensors[0])
         is_dense = op in adjustable and op and op.kernel in ("FULLY_CONNECTED", "CONV_2D")
         if not op or not is_dense or op.activation or op.attrs.get("groups", 1) > 1:
             continue
         if all(
-            len(graph.readers[t]) == 1
+            len(plan.readers[t]) == 1
             and t.shape[-1:] == tensors[0].shape[-1:]
             and t not in plan.outputs
             and t.name not in pinned
@@ -72,15 +71,14 @@ def _heads(plan: Plan, pinned: Collection[str]) -> Iterator[tuple[Op, list[Tenso
             yield op, tensors
 
 
-def centre_logits(
-    plan: Plan, summaries: Summaries, evaluate: Evaluator, pinned: Collection[str], tuning: Tuning
-) -> Plan:
+def centre_logits(c: Compilation) -> Plan:
     """Subtracts from each classifier's logits a linear estimate of the level at which they compete.
 
-    Updates `summaries`.
+    It keeps the statistics true.
     """
+    plan, summaries, evaluate, tuning = c.plan, c.statistics.summaries, c.evaluate, c.tuning
     changed = {}
-    for op, tensors in _heads(plan, pinned):
+    for op, tensors in _heads(plan, set.union(*read_in_training(c.program, plan))):
         summary = summaries.get(tensors[0].name)
         if op.bits != 8 or summary is None or min(summary.rows.shape) < 2:
             continue
@@ -95,7 +93,8 @@ def centre_logits(
         weights = tuning.add("shift", -common[0][..., None]) + weights
         bias = tuning.add("shift", -common[1] - offset) + bias
         changed[op] = op.replace(inputs=(x, weights, bias))
-        summaries.update(dict.fromkeys((tensor.name for tensor in tensors), centred))
+        for tensor in tensors:
+            c.statistics.describe(tensor, centred, c.statistics.sizes.get(tensor.name, 0.0))
     return dataclasses.replace(plan, ops=tuple(changed.get(op, op) for op in plan.ops))
 
 

@@ -8,17 +8,18 @@ from collections.abc import Hashable
 from graph_transforms.duplicates import attribute_digest
 from graph_transforms.graph import Graph, Node
 from quantize.ir.expressions import Expr, named
+from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op
-from quantize.ir.plan import Plan
-from quantize.ir.program import Program
 from quantize.kernels import KERNELS
+from quantize.passes.compilation import Compilation
 
 
-def with_shared_norms(program: Program, plan: Plan) -> Plan:
+def share_folded_norms(c: Compilation) -> LoweredGraph:
     """Makes each use read the first one's scale, or tuning would leave the file a copy for each.
 
     The program keeps them apart, since each has batch statistics of its own if those are live.
     """
+    program, plan = c.program, c.graph
     if not program.training.norm_detours:
         return plan
     graph = Graph(program.graph_def)

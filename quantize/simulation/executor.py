@@ -14,7 +14,7 @@ from graph_transforms.evaluation import evaluate
 from graph_transforms.graph import Graph, reachable
 from quantize.data import Samples
 from quantize.ir.graph import LoweredGraph
-from quantize.ir.ops import Tensor
+from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import Plan
 from quantize.ir.program import Program
 from quantize.simulation.quantizers import Grids
@@ -115,15 +115,25 @@ class Executor:
         return derived
 
     def run(
-        self, batch: Batch, visit: Callable[[Tensor, tf.Tensor], None] = lambda tensor, value: None
+        self,
+        batch: Batch,
+        visit: Callable[[Tensor, tf.Tensor], None] = lambda tensor, value: None,
+        read: Callable[[Op, Tensor, tf.Tensor], tf.Tensor] | None = None,
     ) -> list[tf.Tensor]:
-        """Returns the outputs, and moves the state on. `visit` sees each tensor as it is made."""
+        """Returns the outputs, and moves the state on.
+
+        `visit` sees each tensor as it is made. `read` gives an op its own version of a tensor.
+        """
         simulator = self.simulator(batch)
         for tensor in self.lowered.inputs:
             visit(tensor, simulator.values[tensor.name])
         for op in self.lowered.ops:
+            shared = {x.name: simulator.values[x.name] for x in op.tensors} if read else {}
+            for x in op.tensors if read else ():
+                simulator.values[x.name] = read(op, x, shared[x.name])  # type: ignore[misc]
             for tensor, value in zip(op.outputs, simulator.run(op)):
                 visit(tensor, value)
+            simulator.values.update(shared)
             for name in self._expiring.get(op, ()):
                 del simulator.values[name]
         outputs = [simulator.values[tensor.name] for tensor in self.lowered.outputs]

@@ -30,10 +30,7 @@ def split_feeds(
     A stateful model keeps the samples' order, and the float `executor` supplies its states.
     """
     program = executor.program
-    order = np.arange(len(samples))
-    order = (order if program.states else np.random.default_rng(0).permutation(order))[
-        : max(count, 1)
-    ]
+    order = samples.tuning_order(bool(program.states))[: max(count, 1)]
     held_count = min(math.ceil(len(order) * held_share), len(order) - 1)
     parts = np.split(order, [len(order) - held_count])
     if program.batch_size is None and held_count:

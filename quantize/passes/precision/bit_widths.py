@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from quantize.ir.expressions import Expr
 from quantize.ir.graph import LoweredGraph
@@ -23,15 +23,13 @@ def requantize(tensor: Tensor, suffix: str, bits: int, nodes: tuple[str, ...]) -
 def assign_widths(
     lowered: LoweredGraph,
     settings: Settings,
-    sensitive: Collection[Op],
-    forced: Mapping[Op, int],
-    wide_ports: Collection[Tensor] = (),
+    wide: Collection[Op | Tensor],
+    narrow: Collection[Op],
 ) -> tuple[LoweredGraph, dict[Tensor, int]]:
     """Returns the ops with their widths, and each real tensor's.
 
-    `sensitive` ops work in 16 bits, but their results go back to the model's width at an output.
-    The results of those with a `forced` width, or that a rule names, stay as they are.
-    Inputs and outputs in `wide_ports` have 16 bits, unless a rule says otherwise.
+    The ops, inputs and outputs in `wide` have 16 bits, and the `narrow` ops 8, unless a rule says
+    otherwise. Other outputs go back to the model's width, but for those of an op that a rule names.
     """
     readers = lowered.readers
     ops: list[Op] = []
@@ -39,10 +37,10 @@ def assign_widths(
     pinned: set[Tensor] = set()
 
     def asked(op: Op) -> int | None:
-        return settings.rule_for(*op.nodes).activation_bits or forced.get(op)
+        return settings.rule_for(*op.nodes).activation_bits or (8 if op in narrow else None)
 
     def usual(port: Tensor) -> int:
-        return 16 if port in wide_ports else settings.activation_bits
+        return 16 if port in wide else settings.activation_bits
 
     def converted(tensor: Tensor, bits: int, nodes: tuple[str, ...]) -> Tensor:
         if widths.get(tensor, bits) == bits:
@@ -62,8 +60,10 @@ def assign_widths(
     for op in lowered.ops:
         kernel = KERNELS[op.kernel]
         given = {widths[x] for x in op.tensors if x.is_real}
-        bits = asked(op) or (16 if op in sensitive else settings.activation_bits)
-        is_free = kernel.rule is RangeRule.FOLLOWS or (kernel.keeps_range and not asked(op))
+        bits = asked(op) or (16 if op in wide else settings.activation_bits)
+        is_free = kernel.rule is RangeRule.FOLLOWS or (
+            kernel.keeps_range and not asked(op) and op not in wide
+        )
         if is_free and len(given) == 1:
             bits = given.pop()
         bits = kernel.only_width(op) or bits
@@ -100,9 +100,14 @@ def _with_widths(op: Op, bits: int, settings: Settings, rule: Rule) -> Op:
     is_exact = isinstance(operand, Expr) and (
         operand.op == "broadcast" or not any(operand.tensors())
     )
-    if is_exact or (weight_bits <= 4 and is_stored_wide and not target.compresses_weights):
+    if (
+        is_exact
+        or op.is_exact
+        or (weight_bits <= 4 and is_stored_wide and not target.compresses_weights)
+    ):
         weight_bits = 8
     per_channel = settings.per_channel if rule.per_channel is None else rule.per_channel
+    per_channel = op.weights.per_channel if op.is_exact else per_channel
     if weight_bits <= 4 and op.kernel in target.packs_per_tensor:
         per_channel = False
     return op.with_bits(bits).with_weights(bits=weight_bits, per_channel=per_channel)

@@ -1,84 +1,51 @@
-"""Says where in a model its error comes from."""
+"""Says why a result is far from float, where no bit width can change that."""
 
 from __future__ import annotations
 
-import numpy as np
-import tensorflow as tf
+from collections.abc import Collection
+from typing import Any
 
-from quantize.analysis.masks import Extremes
-from quantize.ir.ops import Op, Tensor
-from quantize.ir.plan import Plan
+from quantize.analysis import latency
+from quantize.ir.graph import LoweredGraph
+from quantize.ir.ops import Op
 from quantize.kernels import KERNELS
-from quantize.passes.precision.probing import Probe, Visitor
+from quantize.passes.compilation import Compilation
 
-KEPT_VALUES = 2**14
-
-
-def _keeper(found: dict[str, np.ndarray]) -> Visitor:
-    """Keeps some [rows, channels] values of each real tensor, the same ones in every run."""
-
-    def keep(tensor: Tensor, value: tf.Tensor) -> None:
-        if tensor.is_real and (array := np.atleast_1d(value)).size:
-            rows = array.reshape(-1, array.shape[-1] if array.size > array.shape[-1] else 1)
-            chosen = np.random.default_rng(0).permutation(len(rows))
-            found.setdefault(tensor.name, rows[chosen[: KEPT_VALUES // rows.shape[1] + 8]])
-
-    return keep
+# A 16-bit range is symmetric, so its step is up to 1/128 of an 8-bit one.
+WIDE_ERROR = 2.0**-14
 
 
-def _typical_variance(rows: np.ndarray) -> float:
-    """The median is that of the many channels, whatever a few outliers do."""
-    variances = rows.var(0, dtype=np.float64)
-    return float(np.median(variances[variances > 0])) if variances.any() else np.inf
-
-
-def coarseness(probe: Probe, extremes: Extremes) -> dict[str, float]:
-    """Returns each tensor's error from rounding to 8 bits, as a share of its variance."""
-    exact: dict[str, np.ndarray] = {}
-    probe.run_in_float(_keeper(exact))
+def errors_at_16_bits(c: Compilation, graph: LoweredGraph) -> dict[Op, float]:
+    """Returns for each op the largest error that one of its tensors would still have."""
     return {
-        name: ((high - low) / 255) ** 2 / 12 / _typical_variance(exact[name].clip(low, high))
-        for name, (low, high) in extremes.items()
-        if name in exact
+        op: WIDE_ERROR
+        * max(c.rounding_error(t, saturates=False) for t in (*op.tensors, *op.outputs))
+        for op in graph.ops
     }
 
 
-def describe(probe: Probe, plan: Plan, bounds: np.ndarray, result: Tensor, error: float) -> str:
-    """Names the op of the widest plan at which the error grows the most, and what would help."""
-    exact: dict[str, np.ndarray] = {}
-    given: dict[str, np.ndarray] = {}
-    probe.run_in_float(_keeper(exact), plan)
-    probe.errors(plan, bounds, _keeper(given))
-
-    def share(tensor: Tensor) -> float:
-        wanted, actual = exact.get(tensor.name), given.get(tensor.name)
-        if wanted is None or actual is None or wanted.shape != actual.shape:
-            return 0.0
-        wanted = wanted.clip(*bounds[plan.range_numbers[tensor.name]])
-        return min(float(np.mean((wanted - actual) ** 2)) / _typical_variance(wanted), error)
-
-    def growth(op: Op) -> float:
-        inherited = (share(x) for x in op.tensors if x not in plan.inputs)
-        return max(map(share, op.outputs)) - max(inherited, default=0.0)
-
-    op = max(plan.ops, key=growth)
-    if op.kernel == "QUANTIZE":  # It converts for a reader.
-        op = next((s for s in plan.ops if op.outputs[0] in s.tensors), op)
-    numbers = [plan.range_numbers[t.name] for t in (*op.tensors, *op.outputs) if t.is_real]
-    settings, rule = plan.settings, plan.settings.rule_for(*op.nodes)
-    remedy = "keep that layer float with a rule"
-    if op.bits == 8 and rule.activation_bits == 8:
-        cause, remedy = f"which the rule {rule.pattern!r} keeps at 8 bits", "change that rule"
-    elif 16 not in KERNELS[op.kernel].widths(settings.target):
-        cause = f"as {settings.target} has no 16-bit {op.kernel}"
-    else:
-        peak = np.abs(bounds[numbers]).max(initial=0)
-        cause = f"whose values reach about {peak:.2g} and need more than 16 bits"
-        remedy = (
-            "shift or scale those values outside the model and cut it there with `inputs` or "
-            f"`outputs`, or {remedy}"
-        )
+def describe(c: Compilation, wide: Collection[Any], error: float) -> str:
+    """Returns nothing if the error is spread over the layers, as in an untrained network."""
+    errors, causes = errors_at_16_bits(c, c.graph), {}
+    for op in c.graph.ops:
+        rule, target = c.settings.rule_for(*op.nodes), c.settings.target
+        if errors[op] > latency.UNNOTICED:
+            ends = (c.statistics.extremes.get(t.name, (0, 0)) for t in (*op.tensors, *op.outputs))
+            causes[op] = (
+                f"whose values reach about {max(max(-low, high) for low, high in ends):.2g} and "
+                "need more than 16 bits. Pass `allow_float=True`, or shift and scale those values "
+                "outside the model and cut it there with `inputs` or `outputs`"
+            )
+        elif op in wide or errors[op] / WIDE_ERROR < min(error, 1) / 4:
+            continue
+        elif rule.activation_bits == 8 and rule.pattern:
+            causes[op] = f"which the rule {rule.pattern!r} keeps at 8 bits. Change that rule"
+        elif 16 not in KERNELS[op.kernel].widths(target) and not rule.activation_bits:
+            causes[op] = f"as {target} has no 16-bit {op.kernel}. Keep that layer float with a rule"
+    if not causes:
+        return ""
+    op = max(causes, key=errors.__getitem__)
     return (
-        f"{result.name!r} is far from float: on the samples, its error is {error**0.5:.0%} of its "
-        f"spread. The error arises at or just before {op.layer!r}, {cause}. To mend it, {remedy}."
+        f"The model is far from float: on the samples, its error is {error**0.5:.0%} of its results' "
+        f"spread. The error arises at {op.layer!r}, {causes[op]}."
     )

@@ -1,16 +1,22 @@
-"""Finds the ops that 8 bits would wreck: recurrences, variances and lopsided joins."""
+"""Finds from a graph's structure the ops that need 16 bits, for plans that have no samples."""
 
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 from quantize.ir.graph import LoweredGraph, closure
 from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
+from quantize.passes.recurrence import loop_ops
 
-# A joined branch this many times narrower than the whole would be left with 3 bits.
-LOPSIDED = 32
+# The greatest variance over the least. At this ratio, rounding the variance to 8 bits costs the
+# faintest row less than the rounding of its own values has.
+NARROW = 32
+LONG = 64  # An even softmax of this length has 4 steps of 1/256 for each entry.
+_TOO_LONG = 256  # Past this it has under one, and past twice this the whole row rounds to zero.
+_MIXERS = ("BATCH_MATMUL", "FULLY_CONNECTED", "MUL")
 _ARITHMETIC = frozenset({"ADD", "SUB", "MUL", "ABS", "RSQRT"})
 _AVERAGES = frozenset({"MEAN", "SUM"})
 _GATES = frozenset({"LOGISTIC", "TANH"})
@@ -21,6 +27,11 @@ def _is_weighted(op: Op) -> bool:
 
 
 def recurrent(graph: LoweredGraph) -> set[Op]:
+    """Returns the ops of cells and of loops. A loop can be rolled only if its steps are alike."""
+    return _gated_cells(graph) | loop_ops(graph)
+
+
+def _gated_cells(graph: LoweredGraph) -> set[Op]:
     """Returns the ops of gated cells, through which rounding error would build up over time.
 
     A cell lies between two uses of one weight, or between the reading and writing of a state.
@@ -76,7 +87,7 @@ def is_square(op: Op) -> bool:
     return (op.kernel == "MUL" or is_row) and op.inputs[0] == op.inputs[1]
 
 
-def normalising(graph: LoweredGraph) -> set[Op]:
+def _normalising(graph: LoweredGraph, roots: set[Op]) -> set[Op]:
     """Returns the ops from a variance to the value that is divided by its root."""
 
     def sources(op: Op) -> list[Op]:
@@ -86,8 +97,6 @@ def normalising(graph: LoweredGraph) -> set[Op]:
         # What is squared is the input or its mean. The input has no more bits to give.
         return [s for s in before if s.kernel in _AVERAGES] if is_square(op) else before
 
-    narrow = set(graph.narrow_roots)
-    roots = {s for s in graph.ops if s.kernel == "RSQRT" and s.outputs[0].name not in narrow}
     found = closure(roots, sources)
     factors: set[Tensor] = set()  # Roots, alone or scaled.
     terms: set[Tensor] = set()  # Products of those with the data.
@@ -109,15 +118,37 @@ def normalising(graph: LoweredGraph) -> set[Op]:
     return found
 
 
-def lopsided(graph: LoweredGraph, spans: Mapping[str, float]) -> set[Op]:
-    """Returns the joins that would flatten a narrow branch, and the ops that read them."""
+def mixers(graph: LoweredGraph, softmax: Op) -> list[Op]:
+    """Returns the products in which a softmax weighs other values, as in attention."""
 
-    def is_lopsided(op: Op) -> bool:
-        whole = spans.get(op.outputs[0].name, 0.0)
-        return any(0 < spans.get(x.name, 0.0) * LOPSIDED < whole for x in op.tensors)
+    def onward(op: Op) -> list[Op]:
+        return graph.after(op) if op is softmax or KERNELS[op.kernel].keeps_range else []
 
-    joins = [s for s in graph.ops if s.kernel in ("CONCATENATION", "PACK") and is_lopsided(s)]
-    return closure(joins, lambda s: graph.after(s) if KERNELS[s.kernel].keeps_range else [])
+    return [op for op in closure([softmax], onward) if op.kernel in _MIXERS]
+
+
+def sensitive(graph: LoweredGraph, spans: Mapping[str, float] | None = None) -> set[Op]:
+    """Returns recurrent cells, variances and their roots, and attention over long rows.
+
+    With `spans`, it leaves out the roots whose inputs span little.
+    """
+
+    def is_wide(root: Op) -> bool:
+        most, result = ((spans or {}).get(t.name, math.inf) for t in (*root.tensors, *root.outputs))
+        return most * result**2 > NARROW
+
+    found = recurrent(graph) | _normalising(
+        graph, {op for op in graph.ops if op.kernel == "RSQRT" and is_wide(op)}
+    )
+    for op in graph.ops:
+        if op.kernel == "SOFTMAX" and (op.outputs[0].shape[-1] or 0) > _TOO_LONG:
+            found.update(products := mixers(graph, op), [op] * bool(products))
+    return found
+
+
+def is_scaling(op: Op) -> bool:
+    """Says whether an op is a scale and shift for each channel, written as a convolution."""
+    return op.kernel == "DEPTHWISE_CONV_2D" and op.expressions[0].op == "broadcast"
 
 
 def overflowing(lowered: LoweredGraph, spans: Mapping[str, float]) -> list[Op]:

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from quantize.analysis.masks import Extremes
-from quantize.ir.expressions import call, literal, vector
-from quantize.ir.graph import LoweredGraph, closure
-from quantize.ir.ops import Op, Operand, Tensor
+from quantize.ir.builder import Rewrite
+from quantize.ir.expressions import call, literal
+from quantize.ir.graph import LoweredGraph
+from quantize.ir.ops import Op, Tensor
 from quantize.kernels import KERNELS
 from quantize.kernels.table import compute
-from quantize.passes.affine_folding import is_scaling
 from quantize.settings import Settings
 
-DEEPEST = -16.0  # LOG_SOFTMAX clips here.
 CELLS = [2**power for power in range(8, 15)]  # The sizes that a function's table may have.
 # Of the results' span. A function that oscillates fills that span, and needs far more cells.
 TABLE_ERROR, STEEP_TABLE_ERROR = 2.0**-13, 2.0**-9
@@ -27,14 +24,11 @@ STEEP = 4  # The times that a function crosses the span of its results.
 _CLAMPS = {"RELU_0_TO_1": 0.0, "RELU_N1_TO_1": -1.0}
 
 
-class _Form:
-    """Collects the ops that stand for one."""
-
+class _Form(Rewrite):
     def __init__(self, op: Op, extremes: Extremes) -> None:
-        self.op = op
+        super().__init__(op, "part")
         self.x = op.tensors[0]
         self._extremes = extremes
-        self._ops: list[Op] = []
 
     def ends(self, tensor: Tensor) -> tuple[float, float]:
         return self._extremes.get(tensor.name, (0.0, 0.0))
@@ -48,50 +42,6 @@ class _Form:
         places = np.sort(np.random.default_rng(0).uniform(*self.ends(self.x), 1000))
         results = self.results(places)
         return bool(np.abs(np.diff(results)).sum() > STEEP * np.ptp(results))
-
-    def emit(
-        self,
-        kernel: str,
-        *inputs: Operand | float,
-        dtype: str = "float32",
-        shape: Any = None,
-        **attrs: Any,
-    ) -> Tensor:
-        """A number among the operands has the result's type."""
-        y = self.op.outputs[0]
-        output = y.derived(f"part{len(self._ops)}", shape=shape or y.shape, dtype=dtype)
-        operands = tuple(literal(x, dtype) if isinstance(x, int | float) else x for x in inputs)
-        self._ops.append(Op(kernel, operands, (output,), attrs, nodes=self.op.nodes))
-        return output
-
-    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
-        like: Any = {"dtype": x.dtype, "shape": x.shape}
-        return self.emit("MAXIMUM", self.emit("MINIMUM", x, high, **like), low, **like)
-
-    def peak(self, kernel: str, x: Tensor, axis: int) -> Tensor:
-        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        return self.emit(kernel, x, vector([axis]), shape=shape, keep_dims=True)
-
-    def finished(self) -> list[Op]:
-        *parts, last = self._ops
-        return [*parts, last.replace(outputs=self.op.outputs, activation=self.op.activation)]
-
-
-def deepen_log_softmaxes(lowered: LoweredGraph, extremes: Extremes) -> LoweredGraph:
-    """Replaces each LOG_SOFTMAX that would clip anything but a mask."""
-    forms = {}
-    for op in lowered.ops:
-        if op.kernel == "LOG_SOFTMAX":
-            form = _Form(op, extremes)
-            # The logits' extremes leave out a mask, and the result's do not.
-            (low, high), depth = form.ends(form.x), form.ends(op.outputs[0])[0]
-            if low - high + DEEPEST < depth < DEEPEST:
-                # The largest result is never clipped, and the others lie as far below as logits do.
-                last = form.x.rank - 1
-                gaps = form.emit("SUB", form.x, form.peak("REDUCE_MAX", form.x, last))
-                form.emit("ADD", gaps, form.peak("REDUCE_MAX", form.emit(op.kernel, gaps), last))
-                forms[op] = form.finished()
-    return lowered.replaced(forms)
 
 
 def wide_forms(lowered: LoweredGraph, extremes: Extremes, settings: Settings) -> dict[Op, list[Op]]:
@@ -108,29 +58,6 @@ def wide_forms(lowered: LoweredGraph, extremes: Extremes, settings: Settings) ->
     return forms
 
 
-def delicate_layers(lowered: LoweredGraph, extremes: Extremes) -> set[Op]:
-    """Returns the layers whose weights may need more than 8 bits: those that read the inputs, which
-    nothing has normalised, and those that feed a function as steep as a sine of many turns."""
-    graph = lowered
-
-    def until_weights(neighbours: Callable[[Op], list[Op]]) -> Callable[[Op], list[Op]]:
-        return lambda op: [] if KERNELS[op.kernel].weights else neighbours(op)
-
-    firsts = (op for x in lowered.inputs if x.is_real for op in graph.readers.get(x, ()))
-    steep = (op for op in lowered.ops if op.kernel == "LOOKUP" and _Form(op, extremes).is_steep())
-    near = closure(firsts, until_weights(_in_turn(graph))) | closure(
-        steep, until_weights(graph.before)
-    )
-    return {op for op in near if KERNELS[op.kernel].weights and not is_scaling(op)}
-
-
-def _in_turn(graph: LoweredGraph) -> Callable[[Op], list[Op]]:
-    """Follows only ops with one operand, or a residual sum would lead to every layer."""
-    return lambda op: (
-        graph.after(op) if len(set(op.tensors)) == 1 or KERNELS[op.kernel].keeps_range else []
-    )
-
-
 def split_weights(op: Op, values: np.ndarray) -> list[Op]:
     """Returns a layer with weights that 8 bits hold exactly, one with the rest, and their sum."""
     x, weights, bias, *rest = op.inputs
@@ -139,7 +66,7 @@ def split_weights(op: Op, values: np.ndarray) -> list[Op]:
     coarse = call("Round", weights / scales) * scales  # type: ignore[operator]
     form = _Form(op, {})
     parts = [
-        form.emit(op.kernel, x, *operands, *rest, **op.attrs)
+        form.emit_like(op.replace(activation=None), x, *operands, *rest)
         for operands in ((coarse, bias), (weights - coarse, bias * 0.0))  # type: ignore[operator]
     ]
     form.emit("ADD", *parts)
@@ -157,7 +84,7 @@ def _prelu(form: _Form) -> None:
 
 
 def _squared_difference(form: _Form) -> None:
-    difference = form.emit("SUB", *form.op.inputs)
+    difference = form.emit("SUB", *form.op.inputs, shape=form.op.outputs[0].shape)
     form.emit("MUL", difference, difference)
 
 
@@ -169,16 +96,16 @@ def _near_zero(form: _Form, x: Tensor) -> Tensor:
 
 
 def _compare(form: _Form) -> None:
-    difference = _near_zero(form, form.emit("SUB", *form.op.inputs))
-    form.emit(form.op.kernel, difference, 0.0)
+    difference = _near_zero(form, form.emit("SUB", *form.op.inputs, shape=form.op.outputs[0].shape))
+    form.emit_like(form.op, difference, literal(0.0))
 
 
 def _pick(form: _Form) -> None:
     op, x = form.op, form.x
     (axis,) = op.inputs[1].payload[2]  # type: ignore[union-attr]
-    peak = form.peak(op.kernel.replace("ARG", "REDUCE"), x, axis)
+    peak = form.reduce(op.kernel.replace("ARG", "REDUCE"), x, axis)
     gaps = _near_zero(form, form.emit("SUB", x, peak, shape=x.shape))
-    form.emit(op.kernel, gaps, op.inputs[1], **op.attrs)
+    form.emit_like(op, gaps, op.inputs[1])
 
 
 def _function(form: _Form) -> None:
@@ -200,9 +127,9 @@ def _function(form: _Form) -> None:
     position = form.emit("MUL", form.x, 1 / width)
     cell = form.emit("FROM_INTEGER", position)
     index = form.emit("CAST", cell, dtype="int32", to="int32")
-    index = form.clip(form.emit("ADD", index, -first, dtype="int32"), 0, len(values) - 1)
+    index = form.clip(form.emit("ADD", index, -first), 0, len(values) - 1)
     value, slope = (
-        form.emit("GATHER", literal(table), index, axis=0, batch_dims=0)
+        form.emit("GATHER", literal(table), index, dtype="float32", axis=0, batch_dims=0)
         for table in (values, after - before)
     )
     form.emit("ADD", value, form.emit("MUL", slope, form.emit("SUB", position, cell)))

@@ -72,7 +72,7 @@ class ChooseWidthsTest(tf.test.TestCase, parameterized.TestCase):
     def test_widens_activations_where_weights_are_not_enough(self):
         model = with_outlier(classifier(), "first", "second")
         floor = np.mean(model(self.x).numpy().argmax(1) == self.y) - 0.01
-        path = choose(model, min_accuracy=floor, revision=1)
+        path = choose(model, min_accuracy=floor)
         self.assertGreaterEqual(np.mean(outputs(path, self.x).argmax(1) == self.y), floor)
         self.assertEqual(widths(path), ["W8A16", "W8A16", "W8A8", "W8A8"])
 

@@ -1,0 +1,54 @@
+"""Estimates the time that a graph's ops take, and weighs time against quantization error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from quantize.ir.expressions import Evaluator
+from quantize.ir.ops import Op
+from quantize.kernels import KERNELS
+from quantize.targets import costs
+
+CALL_NANOSECONDS = 5e3  # Setting an input, invoking and reading an output, around the ops.
+# Errors, as shares of a result's variance. The pretrained MobileNetV2 and ResNet-18 are near the
+# first, 25 dB, and change 2% of predictions. At the second, 15 dB, a classifier changes about 8%.
+UNNOTICED, NOTICED = 0.003, 0.03
+UNUSABLE = 0.09  # Export refuses a file from 0.1.
+
+
+def penalty(error: float, nanoseconds: float) -> float:
+    """Returns what the precision solver minimises. A rise of 0.7 is worth twice the time.
+
+    Halving an error is worth next to nothing at 30 dB, 1.4 times the time at 20 dB, and 3 times at
+    10 dB.
+    """
+    harm = math.log1p(error / UNNOTICED) / 2 + min(error / UNUSABLE, 2) * 1.5
+    return harm + math.log(nanoseconds + CALL_NANOSECONDS)
+
+
+class Latency:
+    def __init__(self, target: str, sizes: Mapping[str, float], evaluate: Evaluator) -> None:
+        """`sizes` has each tensor's values for one sample."""
+        self._target, self._sizes, self._evaluate = target, sizes, evaluate
+
+    def of(self, op: Op, bits: int = 8, values: float | None = None) -> float:
+        """`values` stands in for the size of an op whose tensors were not observed."""
+        kernel, form, macs = KERNELS[op.kernel], op.kernel, 0
+        if kernel.weights:
+            macs = math.prod(self._evaluate(op.expressions[0]).shape[:-1])
+            if op.kernel == "DEPTHWISE_CONV_2D" and macs > costs.MAX_FAST_TAPS:
+                form += "/large"
+        elif op.kernel == "BATCH_MATMUL":
+            macs = max(op.tensors[0].shape[-2 if op.attrs["adj_x"] else -1] or 1, 1)
+        if values is None:
+            tensors = op.outputs if macs else (*op.tensors, *op.outputs)
+            values = max(self._sizes.get(tensor.name, 0.0) for tensor in tensors)
+        return costs.nanoseconds(self._target, form, bits, values, macs, kernel.keeps_range)
+
+    def of_all(self, ops: Iterable[Op], bits: int = 8, values: float | None = None) -> float:
+        return sum(self.of(op, bits, values) for op in ops)
+
+    def conversion(self, name: str) -> float:
+        """Returns the time to take a tensor from one bit width to the other."""
+        return costs.nanoseconds(self._target, "QUANTIZE/width", 8, self._sizes.get(name, 0.0))
