@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+import tensorflow as tf
 
+from graph_transforms.evaluation import evaluate
 from graph_transforms.graph import Graph, reachable
-from quantize.ir.expressions import Expr, call
+from quantize.ir.expressions import Evaluator, Expr, call, named
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op
 from quantize.ir.tuning import CORRECTION
@@ -35,6 +37,16 @@ def tie_tables(c: Compilation) -> LoweredGraph:
         found = reachable(filter(None, nodes), lambda node: node.producers)
         return {node.name for node in found if node.op == "Placeholder"}
 
+    feeds = {source.value(variable.tensor): variable.value for variable in c.program.variables}
+
+    def read(name: str) -> np.ndarray:
+        """`c.evaluate` would keep the layer's own copy of the table for good."""
+        value = source.value(name)
+        if value in feeds:
+            return feeds[value]
+        own = {x: feeds[x] for x in map(source.value, variables(named(name)))}
+        return evaluate(source, [value], own)[0]
+
     roots = {table: variables(table) for table in tables}
 
     def tie(op: Op) -> list[Op] | None:
@@ -42,11 +54,15 @@ def tie_tables(c: Compilation) -> LoweredGraph:
             return None
         own = variables(weights)
         for table in (table for table in tables if own and roots[table] == own):
-            if np.array_equal(c.evaluate.once(table), c.evaluate.once(weights)):
+            if _are_equal(Evaluator(read)(table), Evaluator(read)(weights)):
                 return [op.replace(inputs=(op.inputs[0], table, *op.inputs[2:]))]
         return None
 
     return c.rewritten(tie)
+
+
+def _are_equal(first: tf.Tensor, second: tf.Tensor) -> bool:
+    return first.shape == second.shape and bool(tf.reduce_all(first == second))
 
 
 def look_up_in_weights(c: Compilation) -> LoweredGraph:

@@ -102,6 +102,10 @@ def _with_one_batch_size(inputs: list[End]) -> list[End]:
     ]
 
 
+def _is_same(first: Variable, second: Variable) -> bool:
+    return first is second or np.array_equal(first.value, second.value)
+
+
 class _Joint:
     def __init__(self) -> None:
         self.graph_def = GraphDef()
@@ -147,7 +151,7 @@ class _Joint:
         names, shared = {}, set()
         for node in graph:
             variable, earlier = variables.get(node.name), self.variables.get(node.name)
-            if variable and earlier and np.array_equal(variable.value, earlier.value):
+            if variable and earlier and _is_same(variable, earlier):
                 shared.add(node.name)
             elif variable is None or earlier:
                 names[node] = taken.add("NoOp", f"{scope}/{node.name}").name

@@ -6,7 +6,6 @@ in two steps. Each step copies the whole cache, for every token.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ class _Pick(NamedTuple):
 
 
 def shorten_copies(graph: Graph) -> None:
-    writes = [node for node in graph if node.op == _WRITE]
+    writes = [node for node in graph if node.op == _WRITE and node.inputs[2].constant is None]
     if not any(reader.op == "Pack" for node in writes for reader in node.consumers):
         return
     infer(graph)
@@ -36,9 +35,8 @@ def shorten_copies(graph: Graph) -> None:
     for node in graph.sorted_nodes():
         if node.op == "Pack":
             _write_once(graph, node, zeros)
-    flattened: dict[tuple[Value, int], Value] = {}
     for node in writes:
-        _pick_once(graph, node.inputs[0], flattened)
+        _pick_once(graph, node.inputs[0])
     graph.prune()
     for node in graph:
         node.specs = ()
@@ -87,25 +85,13 @@ def _write_once(graph: Graph, stack: Node, zeros: Mapping[tf.DType, Value]) -> N
     )
 
 
-def _pick_once(graph: Graph, part: Value, flattened: dict[tuple[Value, int], Value]) -> None:
-    """Turns `whole[:, i][:, j]` into one slice of a view in which the two axes are one."""
+def _pick_once(graph: Graph, part: Value) -> None:
+    """Turns `whole[:, i][:, j]`, for a batch of one, into a gather, which takes any rank."""
     inner = _as_pick(part)
     outer = inner and _as_pick(inner.whole)
     if not inner or not outer or inner.axis != outer.axis:
         return
-    axis, node = inner.axis, part.node
-    shape = [-1 if size is None else size for size in outer.whole.shape or ()]
-    if shape.count(-1) > 1 or -1 in shape[axis : axis + 2]:
-        return
-    if (outer.whole, axis) not in flattened:
-        sizes = [*shape[:axis], math.prod(shape[axis : axis + 2]), *shape[axis + 2 :]]
-        operands = [outer.whole, graph.add_constant(f"{node.name}/sizes", np.int32(sizes))]
-        view = graph.add("Reshape", f"{node.name}/view", operands, T=node.attr("T"))
-        flattened[outer.whole, axis] = view.output()
-    begin = np.zeros_like(node.inputs[1].constant, np.int32)
-    begin[axis] = outer.place * shape[axis + 1] + inner.place
-    bounds = (
-        graph.add_constant(f"{node.name}/bound", x) for x in (begin, begin + 1, begin * 0 + 1)
-    )
-    node.set_inputs([flattened[outer.whole, axis], *bounds])
-    node.set_attr("Index", tf.int32)
+    if (outer.whole.shape or ())[: outer.axis] == (1,):
+        node = part.node
+        place = graph.add_constant(f"{node.name}/place", np.int32([[0, outer.place, inner.place]]))
+        node.become("GatherNd", [outer.whole, place], Tparams=node.attr("T"), Tindices=tf.int32)
