@@ -1,11 +1,13 @@
 """The parts of a text generator: a cache, positions that come at run time, and a tied table."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from keras import ops
 
 import quantize
+from tests import runtimes
 from tests.oracles import File, decode, normal, sqnr
 from tests.quantize import decoders
 
@@ -61,6 +63,7 @@ class GenerationTest(tf.test.TestCase, parameterized.TestCase):
             logits.append(decode(ports[2]["logits"], after["logits"]))
         self.assertGreater(sqnr(model.logits(ids)[:, 280:], logits), decibels)
 
+    @pytest.mark.slow
     @parameterized.parameters((False, 8, 40, 15), (True, "dynamic", 2048, 25))
     def test_the_length_stays_open(self, rotary, activation_bits, limit, decibels):
         model, specs = decoders.Decoder(40, rotary), [tf.TensorSpec((None, None), tf.int32)]
@@ -90,6 +93,7 @@ class GenerationTest(tf.test.TestCase, parameterized.TestCase):
             cache = decode(runner.get_output_details()["cache"], runner(ids=ids)["cache"])
             self.assertGreater(sqnr(model.prefill(ids), cache), 20)
 
+    @pytest.mark.slow
     def test_a_method_takes_its_scalar_position_from_the_data(self):
         model = decoders.Decoder(12)
         data = list(model.samples()["decode"].values())
@@ -97,6 +101,16 @@ class GenerationTest(tf.test.TestCase, parameterized.TestCase):
         wanted = [model.decode(*sample)["logits"] for sample in zip(*data)]
         self.assertGreater(sqnr(wanted, file(*data)[0]), 18)
 
+    @pytest.mark.slow
+    @parameterized.parameters(("litert", runtimes.WHEELS), ("tflite-micro", runtimes.BUILDS))
+    def test_a_step_runs_on_every_runtime(self, target, names):
+        model = decoders.Decoder(12, rotary=True)
+        data = list(model.samples()["decode"].values())
+        file = File.export(quantize.prepare(model.decode, data, effort="fast", target=target))
+        for name in runtimes.available(self, names):
+            self.assertGreater(sqnr(file(*data), runtimes.run_on(name, file, *data)), 25)
+
+    @pytest.mark.slow
     def test_training_reaches_the_cache_and_the_tied_table(self):
         model = decoders.Decoder(6, rotary=True)
         data = model.samples(4)
