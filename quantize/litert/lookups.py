@@ -16,11 +16,11 @@ def integer_lookup(ids: FileTensor, weights: FileTensor, y: FileTensor) -> list[
         rows = table.like(f"{table.name}/rows", shape=(*ids.shape, table.shape[1]), data=None)
         return Operator("GATHER", [table, ids], [rows], {"axis": 0, "batch_dims": 0})
 
-    unit = np.float32([1 / _LARGEST_CODE])
+    unit = np.full(1, 1 / _LARGEST_CODE, np.float32)
     peaks = np.resize(weights.scale, (weights.shape[0], 1)) * _LARGEST_CODE
     limits = np.iinfo(y.dtype)
     lowest = limits.min if y.dtype == "int8" else 0  # At 16 bits, the zero point must be 0.
-    scale = np.float32([peaks.max() / (limits.max - lowest)])
+    scale = np.full(1, peaks.max() / (limits.max - lowest), np.float32)
     scales = FileTensor(f"{y.name}/scales", peaks.shape, y.dtype, scale, lowest)
     scales.data = scales.encode(peaks)
     operators = [gather(scales), gather(weights.like(f"{y.name}/codes", scale=unit, axis=0))]

@@ -19,19 +19,17 @@ from graph_transforms.graph import Graph, Node, Value, reachable
 from graph_transforms.shapes import element_count, infer
 
 _COMPARISONS = ("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual")
-_SUMS = ("Add", "AddV2", "Sub", "Minimum", "Maximum")
+_LIMITS = ("Minimum", "Maximum")
+_SUMS = ("Add", "AddV2", "Sub", *_LIMITS)
 _MOVES = ("ExpandDims", "Reshape", "Squeeze", "BroadcastTo")
 _WAVES = {"Cos": np.cos, "Sin": np.sin}
+_LAYERS = ("Conv2D", "DepthwiseConv2dNative", "BiasAdd", "Softmax", "Rsqrt")
 _EXACT = 2**24  # Float32 holds every whole number up to this.
 _PROBE_SIZE = 3
 
 
 def make_exact(graph: Graph, inputs: Sequence[Node]) -> bool:
-    """Says whether anything changed."""
-    if not any(node.attr("dtype").is_integer for node in inputs) and not any(
-        node.op in ("ArgMax", "ArgMin") for node in graph
-    ):
-        return False
+    """Returns False if there is nothing to look at, and the graph is as it was."""
     rewriter = _Rewriter(graph, inputs)
     rules = {
         "Slice": rewriter.slice,
@@ -39,11 +37,7 @@ def make_exact(graph: Graph, inputs: Sequence[Node]) -> bool:
         **dict.fromkeys(_COMPARISONS, rewriter.comparison),
         **dict.fromkeys(_WAVES, rewriter.wave),
     }
-    nodes = [
-        node
-        for node in graph.sorted_nodes()
-        if node.op in rules and any(map(rewriter.varies, node.inputs["Slice" in node.op :]))
-    ]
+    nodes = [n for n in graph.sorted_nodes() if n.op in rules and rewriter.may_read_position(n)]
     if not nodes or any(node.control_inputs for node in graph):  # Those are in loops.
         return False
     infer(graph)
@@ -61,10 +55,24 @@ class _Rewriter:
         self._varying = reachable(
             inputs, lambda node: [n for n in node.consumers if n.op not in SHAPE_READERS]
         )
+        integers = [
+            node
+            for node in self._varying
+            if node.op == "Cast" and node.attr("SrcT").is_integer and node.attr("DstT").is_floating
+        ]
+        # The nodes that integers reach in float, without passing through a layer.
+        self._from_integers = reachable(
+            integers, lambda node: [n for n in node.consumers if n.op not in _LAYERS]
+        )
         self._integers: dict[Value, Value | None] = {}
 
     def varies(self, value: Value) -> bool:
         return value.node in self._varying
+
+    def may_read_position(self, node: Node) -> bool:
+        if "Slice" in node.op:
+            return any(map(self.varies, node.inputs[1:]))
+        return node in self._from_integers and node.attr("T") == tf.float32
 
     def _add(self, near: Node, op: str, *inputs: Any, **attrs: Any) -> Value:
         """Adds a node. Inputs that are no values become int32 constants."""
@@ -140,6 +148,7 @@ class _Rewriter:
 
         taken = [i for i in range(count) if not is_set("new_axis", i)]
         for i in (i for i in taken if self.varies(begins[i]) or self.varies(ends[i])):
+            size: Value | int
             is_late = any(is_set("ellipsis", j) for j in range(i))
             axis = taken.index(i) + is_late * (len(shape) - len(taken))
             if is_set("shrink_axis", i) and shape[axis]:  # It may count from the end.
@@ -168,7 +177,7 @@ class _Rewriter:
 
     def comparison(self, node: Node) -> None:
         operands = [x for x in map(self._whole, node.inputs) if x]
-        if node.attr("T") == tf.float32 and len(operands) == 2:
+        if len(operands) == 2:
             node.set_inputs(operands)
             node.set_attr("T", tf.int32)
 
@@ -188,7 +197,12 @@ class _Rewriter:
             # An input of many integers holds measurements, which may be taken as real values.
             is_measured = source.node.op == "Placeholder" and element_count(source.shape) != 1
             is_index = source.dtype in (tf.int32, tf.int64) and not is_measured
-            return self._int32(source) if is_index else None
+            if is_index and source.dtype == tf.int64:  # A cast would wrap large ones round.
+                for op, limit in (("Minimum", 2**30), ("Maximum", -(2**30))):
+                    bound = self._graph.add_constant(f"{node.name}/limit", np.int64(limit))
+                    source = self._add(node, op, source, bound, T=tf.int64)
+                return self._add(node, "Cast", source, SrcT=tf.int64, DstT=tf.int32)
+            return source if is_index else None
         count = len(node.inputs) if node.op in (*_SUMS, "Range") else int(node.op in _MOVES)
         operands = [x for x in map(self._whole, node.inputs[:count]) if x]
         if not count or len(operands) < count:
@@ -224,7 +238,7 @@ class _Rewriter:
         while not (length := self._cache_length(indices)):
             node = indices.node
             varying = list(filter(self.varies, node.inputs))
-            if len(varying) != 1 or node.op not in ("Add", "AddV2", "Cast", *_MOVES):
+            if len(varying) != 1 or node.op not in ("Add", "AddV2", "Cast", *_LIMITS, *_MOVES):
                 return 0
             for term in node.inputs if node.op.startswith("Add") else ():
                 if term.constant is not None and term.constant.min() < 0:

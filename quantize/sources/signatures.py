@@ -33,7 +33,8 @@ def read(model: Any, request: Request, names: Sequence[str]) -> tuple[Source, Re
         )
     if not isinstance(request.input_shapes, Mapping | None):
         raise ModelError(f"Give `input_shapes` by name, as in {{'{names[0]}/x': (1, 8)}}.")
-    sources, joint_specs = {}, {}
+    sources: dict[str, Source] = {}
+    joint_specs: dict[str, tf.TensorSpec | None] = {}
     for name in names:
         given = (request.input_shapes or {}).items()
         shapes = {k[len(name) + 1 :]: shape for k, shape in given if k.startswith(f"{name}/")}

@@ -93,5 +93,6 @@ def _pick_once(graph: Graph, part: Value) -> None:
         return
     if (outer.whole.shape or ())[: outer.axis] == (1,):
         node = part.node
-        place = graph.add_constant(f"{node.name}/place", np.int32([[0, outer.place, inner.place]]))
-        node.become("GatherNd", [outer.whole, place], Tparams=node.attr("T"), Tindices=tf.int32)
+        place = np.array([[0, outer.place, inner.place]], np.int32)
+        operands = [outer.whole, graph.add_constant(f"{node.name}/place", place)]
+        node.become("GatherNd", operands, Tparams=node.attr("T"), Tindices=tf.int32)

@@ -19,6 +19,9 @@ AT_AN_INDEX = {
     "entry": lambda x, i: x[:, None, i],
     "entry_from_the_end": lambda x, i: x[:, -1 - i],
     "int64": lambda x, i: x[:, tf.cast(i, tf.int64)],
+    "mask_of_int64": lambda x, i: tf.where(
+        tf.cast(tf.cast(i, tf.int64), tf.float32) + 300 > tf.range(300.0, 306.0), x, 0.0
+    ),
     "write_that_sticks_out": lambda x, i: ops.slice_update(x, [0, i, 0], -x[:, :8]),
     "write_into_zeros": lambda x, i: ops.slice_update(tf.zeros((1, 20, 6)), [0, i, 0], x),
 }
