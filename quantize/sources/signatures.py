@@ -104,7 +104,7 @@ def _with_one_batch_size(inputs: list[End]) -> list[End]:
 
 
 def _is_same(first: Variable, second: Variable) -> bool:
-    return first is second or np.array_equal(first.value, second.value)
+    return first.value is second.value or np.array_equal(first.value, second.value)
 
 
 class _Joint:

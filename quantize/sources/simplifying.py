@@ -16,6 +16,7 @@ from quantize.sources import (
     batch_norm,
     closures,
     dead_code,
+    grouped_attention,
     run_time_indices,
     safety,
     stacked_caches,
@@ -61,6 +62,7 @@ def simplify(draft: Draft, source: Source, *, may_be_frozen: bool) -> None:
         fold(graph)
         merge_duplicates(graph)
     stacked_caches.shorten_copies(graph)
+    grouped_attention.skip_repeats(graph)
     closures.name_functions_by_content(graph)
 
 

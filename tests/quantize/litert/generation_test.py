@@ -96,6 +96,17 @@ class GenerationTest(tf.test.TestCase, parameterized.TestCase):
             cache = decode(runner.get_output_details()["cache"], runner(ids=ids)["cache"])
             self.assertGreater(sqnr(model.prefill(ids), cache), 20)
 
+    def test_grouped_queries_read_no_copies_of_their_keys(self):
+        def attend(queries, keys):
+            keys = ops.repeat(keys, 3, axis=2)
+            scores = tf.einsum("bkhd,bqhd->bhqk", keys, queries)
+            return ops.einsum("bhqk,bkhd->bqhd", scores, keys)
+
+        data = [normal(16, 2, 6, 4), normal(16, 5, 2, 4, seed=1)]
+        file = File.export(quantize.prepare(attend, data, effort="fast"))
+        self.assertContainsSubset(file.ops, {"RESHAPE", "TRANSPOSE", "QUANTIZE", "BATCH_MATMUL"})
+        self.assertGreater(sqnr(attend(*data), file(*data)), 25)
+
     @pytest.mark.slow
     def test_a_method_takes_its_scalar_position_from_the_data(self):
         model = decoders.Decoder(12)
