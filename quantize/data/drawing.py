@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from quantize.data.samples import SEED
+
 _BLOCK_BYTES, _BLOCK_ROWS = 2**19, 1024  # Rows are looked at in blocks, however they arrive.
 _TOP = 8  # Rows that are kept at each end of an input. The very largest may be a glitch.
 _FEATURES, _FEATURE_VALUES = 256, 4096  # Beyond these, a row has no features of its own to watch.
@@ -81,7 +83,7 @@ class Draw:
         self.seen = 0
         self._limit, self._input_count = limit, input_count
         self._keeps_extremes = keeps_extremes
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(SEED)
         self._uniform, self._largest, self._by_feature = _Best(limit), _Best(_TOP), _Best(1)
         self._waiting: list[list[np.ndarray]] = []
         self._scored = 0

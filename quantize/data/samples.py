@@ -11,6 +11,9 @@ import tensorflow as tf
 
 from quantize.errors import DataError
 
+# Not a seed that users pick: a draw with the very numbers that made the data would be biased.
+SEED = 0x5A3D_91C7_E04B
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Samples:
@@ -45,7 +48,9 @@ class Samples:
     def tuning_order(self, is_series: bool) -> np.ndarray:
         """Returns the order in which tuning draws rows. A stateful model's must stay a series."""
         return (
-            np.arange(len(self)) if is_series else np.random.default_rng(0).permutation(len(self))
+            np.arange(len(self))
+            if is_series
+            else np.random.default_rng(SEED).permutation(len(self))
         )
 
     def batches(self, size: int) -> Iterator[tuple[np.ndarray, ...]]:
@@ -61,4 +66,4 @@ def check_limit(max_samples: int) -> None:
 
 def choose(count: int, limit: int) -> np.ndarray:
     """Returns a seeded choice of at most `limit` positions below `count`, in order."""
-    return np.sort(np.random.default_rng(0).choice(count, min(count, limit), replace=False))
+    return np.sort(np.random.default_rng(SEED).choice(count, min(count, limit), replace=False))

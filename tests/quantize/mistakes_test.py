@@ -143,7 +143,7 @@ class MistakesTest(tf.test.TestCase, parameterized.TestCase):
             lambda: edited("features", attr={"dtype": {"type": 1}, "shape": {"s": b"4"}}),
             "shape '4'",
         ),
-        (clean_file, "not a GraphDef"),
+        (clean_file, "already quantized .tflite"),
         (lambda: b'node {name: "a" ' + b"attr {value {func {" * 3000, "not a GraphDef"),
     )
     def test_bad_graph(self, make, pattern):
@@ -153,7 +153,7 @@ class MistakesTest(tf.test.TestCase, parameterized.TestCase):
         ("shape", "x.npy", X[:, :3], r"\(None, 4\).*\(16, 3\)"),
         ("no_samples", "x.npy", X[:0], "no samples"),
         ("infinity", "x.npy", X + np.inf, "holds inf"),
-        ("text", "x.csv", b"1,2,3,4\n", "not a complete .npy"),
+        ("text", "x.npy", b"1,2,3,4\n", "not a complete .npy"),
         ("no_arrays", "x.npz", zipped(), "holds no arrays"),
         ("huge", "x.npz", zipped(**{"x.npy": header((10**17, 4))}), "not fit in memory"),
     )
@@ -202,7 +202,7 @@ class MistakesTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.parameters(
         ({"allow_float": "false"}, "allow_float is 'false', but must be one of True, False.$"),
         ({"per_channel": "no"}, "per_channel is 'no'"),
-        ({"weight_bits": "8"}, "7, 8.$"),
+        ({"weight_bits": "8"}, "7, 8, 16.$"),
         ({"rules": 5}, "5 is not a rule"),
         ({"rules": {"a{99999999999999999999}": "float"}}, "not a regular expression"),
     )

@@ -223,6 +223,11 @@ class ChoiceTest(tf.test.TestCase):
         stream = ((np.zeros((1000, 2)), labels) for labels in y.reshape(-1, 1000))
         self.assertGreater(np.bincount(fit(stream, [TOKENS], max_samples=300).labels).min(), 70)
 
+    def test_the_draw_is_independent_of_data_from_a_common_seed(self):
+        x = np.random.default_rng(0).random((4000, 1))
+        drawn = fit(x, [Port("x", "x:0", (None, 1), "float32")], max_samples=400).inputs[0]
+        self.assertNear(drawn.mean(), 0.5, 0.05)
+
     def test_rare_rows_survive_the_draw(self):
         x, y = (
             np.random.default_rng(0).normal(size=(50_000, 3)) * [100, 1, 1],
