@@ -27,6 +27,7 @@ from quantize.passes.lowering.lower import refuse_floats
 from quantize.settings import Rules, Settings, check_choice, read_rules
 from quantize.simulation.executor import input_tensors, output_tensors
 from quantize.simulation.model import QuantizedModel
+from quantize.targets import TARGETS
 
 
 @eager_mode()
@@ -67,7 +68,7 @@ def prepare(
         allow_float,
         block_size=block_size,
     )
-    if not isinstance(signature, str | None) and target != "litert":
+    if not isinstance(signature, str | None) and not TARGETS[target].has_signatures:
         raise QuantizeError(
             f"The target {target!r} runs one function of a file. Give one name as `signature`, "
             "and export a file for each."
