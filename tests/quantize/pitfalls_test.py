@@ -371,9 +371,9 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
 
     def test_unsupported_ops_are_listed_in_one_error(self):
         def network(x):
-            return tf.linalg.inv(x, name="inverse") + tf.abs(tf.signal.rfft(x))[..., :1]
+            return tf.linalg.inv(x, name="inverse") + tf.linalg.cholesky(x)
 
         with self.assertRaisesRegex(
-            quantize.UnsupportedError, "(?s)MatrixInverse at inverse.*RFFT"
+            quantize.UnsupportedError, "(?s)MatrixInverse at inverse.*Cholesky"
         ):
             quantize.prepare(network, normal(4, 4, 4))
