@@ -123,9 +123,8 @@ class _Probe:
     def __init__(self, program: Program, lowered: LoweredGraph, usual: Samples) -> None:
         self._usual = usual.take(usual.tuning_order(is_series=False)[:_USUAL_ROWS])
         values = {variable.tensor: variable.value for variable in program.variables}
-        seen = observation.observe(program, lowered, values, self._usual)
-        self._executor: Executor = seen.executor
-        self._extremes = seen.extremes
+        self._executor = Executor(program, lowered, values)
+        self._extremes = observation.observe(self._executor, self._usual).extremes
         self._results = self._run(self._usual)
 
     def clipping_changes(self, large: Samples) -> bool:
