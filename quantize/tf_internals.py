@@ -23,9 +23,16 @@ from tensorflow.python.saved_model.save_context import save_context
 from tensorflow.python.util.nest import yield_flat_paths
 
 __all__ = [
-    *("TrackableObjectGraph", "VariableDef", "convert_variables_to_constants_v2", "decode_proto"),
-    *("eager_mode", "get_eager_safe_handle_data", "get_gradient_function", "gradient_registry"),
-    *("save_context", "yield_flat_paths"),
+    "TrackableObjectGraph",
+    "VariableDef",
+    "convert_variables_to_constants_v2",
+    "decode_proto",
+    "eager_mode",
+    "get_eager_safe_handle_data",
+    "get_gradient_function",
+    "gradient_registry",
+    "save_context",
+    "yield_flat_paths",
 ]
 
 # What a call leaves on a Keras layer.
