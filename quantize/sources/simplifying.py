@@ -16,6 +16,7 @@ from quantize.sources import (
     batch_norm,
     closures,
     dead_code,
+    expansions,
     grouped_attention,
     run_time_indices,
     safety,
@@ -58,12 +59,19 @@ def simplify(draft: Draft, source: Source, *, may_be_frozen: bool) -> None:
         weights.promote_weights(draft, results)
     merge_duplicates(graph)
     inputs = [graph.nodes[end.tensor] for end in draft.inputs if end.tensor in graph.nodes]
+    states_read = [graph.nodes[name] for name in draft.written if name in graph.nodes]
+    expansions.expand(graph, [*inputs, *states_read], _tidy)
     if run_time_indices.make_exact(graph, inputs):
-        fold(graph)
-        merge_duplicates(graph)
+        _tidy(graph)
     stacked_caches.shorten_copies(graph)
     grouped_attention.skip_repeats(graph)
     closures.name_functions_by_content(graph)
+
+
+def _tidy(graph: Graph) -> None:
+    fold(graph)
+    dead_code.drop_identities(graph)
+    merge_duplicates(graph)
 
 
 def has_control_flow(graph: Graph) -> bool:
