@@ -12,7 +12,7 @@ from quantize.ir.expressions import Evaluator
 from quantize.ir.ops import Op
 from quantize.ir.plan import Plan
 from quantize.ir.tuning import Tuning
-from quantize.passes.affine_folding import is_scaling
+from quantize.passes.precision.priors import is_scaling
 
 # The share of all weights that may stay at 8 bits: in depthwise layers, and in other small ones.
 DEPTHWISE_SHARE = 1 / 4
