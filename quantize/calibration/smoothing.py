@@ -131,11 +131,7 @@ class _Smoother:
         while (op := plan.producers.get(x)) and x.name not in self._pinned and x.shape[-1] == width:
             if is_scaling(op):
                 return None if op.activation else op
-            keeps_channels = op.kernel == "TRANSPOSE" and literal_values(op, 1)[-1:] == (
-                x.rank - 1,
-            )
-            is_move = keeps_channels or op.kernel in ("RESHAPE", "IDENTITY")
-            if not (is_move and op.tensors) or not plan.sole_reader(x := op.tensors[0]):
+            if not _keeps_channels(op) or not plan.sole_reader(x := op.tensors[0]):
                 break
         return None
 
@@ -154,6 +150,12 @@ class _Smoother:
         b = OpBuilder(f"{op.outputs[0].name}#smoothed", FLOAT32, op.nodes[:1])
         x = x if shift is None else b.emit("SUB", x, shift)
         return x if factors is None else b.emit("MUL", x, 1.0 / factors), b.ops
+
+
+def _keeps_channels(op: Op) -> bool:
+    if op.kernel == "TRANSPOSE":
+        return literal_values(op, 1)[-1:] == (op.outputs[0].rank - 1,)
+    return op.kernel in ("RESHAPE", "IDENTITY") and bool(op.tensors)
 
 
 def _judged(c: Compilation, weights: Expr) -> np.ndarray:
