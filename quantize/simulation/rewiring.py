@@ -121,7 +121,7 @@ class Rewiring:
         if y not in self.live or self.live[y].dtype != self.values[y.name].dtype:
             return
         if not op.attrs.get("in_place"):
-            if y.is_real and not self.detours.keys().isdisjoint(op.nodes):
+            if y.is_floating and not self.detours.keys().isdisjoint(op.nodes):
                 self._disturb(op, y)
         elif op.layer in self.detours:
             self.values[y.name] = self.live[y]
@@ -150,6 +150,9 @@ class Rewiring:
                 scale = _replay(links, rest, tf.ones_like(inner)) - shift
                 inner = tf.math.divide_no_nan(inner - shift, scale)
             self.consumers.reroute(self._uses[self._undisturbed[planned.nodes[first]].name], inner)
+        if not y.is_real:
+            self.values[y.name] = self.live[y]
+            return
         # Dropout scales values up past the range that inference needs, so none are clipped.
         result, scale = self.live[y], self.simulator.grid(y).scale
         self.values[y.name] = straight_through(result, tf.round(result / scale) * scale)
