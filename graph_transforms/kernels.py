@@ -67,6 +67,11 @@ _BROADCASTING_SYMBOLIC = {
 _BROADCASTING_NUMERIC = {"Maximum": np.maximum, "Minimum": np.minimum}
 BROADCASTING = frozenset({*_BROADCASTING_SYMBOLIC, *_BROADCASTING_NUMERIC, "RealDiv"})
 
+def _split_by_sizes(node: Node, x: Any, sizes: Any, axis: Any) -> Any:
+    rest = x.shape[int(axis)] - sizes[sizes >= 0].sum()
+    return np.split(x, np.cumsum(np.where(sizes < 0, rest, sizes))[:-1], int(axis))
+
+
 SYMBOLIC: dict[str, Kernel] = {
     **{op: _plain(function) for op, function in _BROADCASTING_SYMBOLIC.items()},
     "Identity": lambda node, x: x,
@@ -81,6 +86,7 @@ SYMBOLIC: dict[str, Kernel] = {
     "ConcatV2": lambda node, *xs: np.concatenate(xs[:-1], int(xs[-1])),
     "Concat": lambda node, axis, *xs: np.concatenate(xs, int(axis)),
     "Split": lambda node, axis, x: np.split(x, node.attr("num_split"), int(axis)),
+    "SplitV": _split_by_sizes,
     "StridedSlice": _strided_slice,
     "Slice": _slice,
     "Gather": _gather,

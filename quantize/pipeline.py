@@ -22,6 +22,7 @@ from quantize.passes import (
     equalization,
     fast_forms,
     float_activations,
+    logarithms,
     logit_centring,
     planning,
     shared_norms,
@@ -34,6 +35,7 @@ from quantize.settings import Settings
 _TIE = Pass(tied_tables.tie_tables)
 _SIMPLIFY = (
     Pass(floats.keep_float_beyond_16_bits, EVERYTHING),
+    Pass(logarithms.compose_logarithms, EVERYTHING),
     _TIE,
     Pass(fast_forms.drop_redundant_activations, EVERYTHING),
     Pass(fast_forms.fuse_activations, EVERYTHING),
