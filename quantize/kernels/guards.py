@@ -97,7 +97,8 @@ def _serving(root: Node, region: Region, kept: Value) -> list[Node]:
 
 @recognises("Select|SelectV2")
 def _settled_choice(root: Node, b: Builder) -> Claim | None:
-    if (truth := _truth(root.inputs[0], b.region)) is None:
+    # A float file can be given NaN and infinity, so it keeps its guards.
+    if b.bits > 16 or (truth := _truth(root.inputs[0], b.region)) is None:
         return None
     chosen = root.inputs[1 if truth else 2]
     if b.region.is_static(chosen) or chosen.shape != root.output().shape:
@@ -113,7 +114,7 @@ _GUARDED_PEAK = Pattern(
 @recognises("Select|SelectV2")
 def _guarded_peak(root: Node, b: Builder) -> Claim | None:
     """Log-sum-exp tests its maximum only to shift by it, and any finite shift will do."""
-    if (match := _GUARDED_PEAK.match(root)) is None:
+    if b.bits > 16 or (match := _GUARDED_PEAK.match(root)) is None:
         return None
     return Claim([match["test"].node, root], lambda _, b: b.tensor(match["peak"]))
 
