@@ -18,12 +18,14 @@ from quantize.kernels import (  # noqa: F401 (each adds its rows)
     layout,
     linear,
     logic,
+    magnitudes,
     matrices,
     normalization,
     powers,
     reduction,
     resampling,
     softmax,
+    whole_numbers,
 )
 from quantize.kernels.builder import LOWERINGS, Builder
 from quantize.kernels.table import KERNELS, Clipping, Kernel, RangeRule, kernels_where

@@ -22,6 +22,7 @@ from quantize.kernels.activations import square_root
 from quantize.kernels.builder import LOWERINGS, Builder, Claim, Region, recognises
 from quantize.kernels.signs import is_never_negative
 from quantize.kernels.table import KERNELS
+from quantize.kernels.whole_numbers import rounds_to_indices
 
 MAX_NODES = 16
 X = named("x")
@@ -167,7 +168,7 @@ def _lacks_kernel(node: Node, b: Builder) -> bool:
 
 @recognises("|".join(sorted(_OPS)))
 def _function(root: Node, b: Builder) -> Claim | None:
-    if root.output().dtype != tf.float32 or root.op == "Cast":
+    if root.output().dtype != tf.float32 or root.op == "Cast" or rounds_to_indices(root, b):
         return None
     cones = [
         cone
