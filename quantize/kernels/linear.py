@@ -229,7 +229,7 @@ def batch_matmul(
     count = max(t.shape[axis] or 0 for t, axis in operands if isinstance(t, Tensor))
     if b.bits <= 16 and not b.in_place and count > MAX_PRODUCTS:
         halves = zip(*(_halves(b, *operand, count) for operand in operands))
-        return b.emit("ADD", *(batch_matmul(b, *pair, shape, adj_x, adj_y) for pair in halves))
+        return b.emit("ADD", *(batch_matmul(b, u, v, shape, adj_x, adj_y) for u, v in halves))
     return b.emit("BATCH_MATMUL", x, y, shape=shape, adj_x=adj_x, adj_y=adj_y)
 
 

@@ -32,8 +32,8 @@ everything else in one error; see [float islands](targets.md#float-islands).
 ## Kernels
 
 The target columns give the activation widths that each has. A layer whose kernel lacks the wanted
-width runs at the other one. The tolerance is how many integer levels LiteRT's built-in kernel may be
-from the simulation, on the same integer inputs, before `export` refuses the file.
+width runs at the other one. The tolerance is how many integer levels LiteRT's built-in kernel
+may be from the simulation, on the same integer inputs, before `export` refuses the file.
 
 | Kernel | Output range | {targets} | Packed 4-bit weights | Tolerance at 8, 16 bits |
 |---|---|{rules}---|---|
@@ -44,9 +44,9 @@ writes QUANTIZE or CAST.
 
 ## Forms that a runtime gets wrong
 
-`export` writes each of these in another way that gives the same values, so a file may hold operators
-that the plan does not. Where there is no other way, or open sizes prevent it, the file needs the
-release that fixed the defect, and the report says so.
+`export` writes each of these in another way that gives the same values, so a file may hold
+operators that the plan does not. Where there is no other way, or open sizes prevent it, the file
+needs the release that fixed the defect, and the report says so.
 
 | Target | Defect | Written instead | Fixed in |
 |---|---|---|---|

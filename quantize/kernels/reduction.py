@@ -165,8 +165,8 @@ def reduce(
         return b.reshape(
             y, [1 if i in axes else n for i, n in enumerate(sizes) if keep_dims or i in kept]
         )
-    if KERNELS[kernel].combines and x.is_real and (y := _in_stages(b, kernel, x, axes)):
-        return y if keep_dims else layout.squeeze(b, y, axes)
+    if KERNELS[kernel].combines and x.is_real and (kept := _in_stages(b, kernel, x, axes)):
+        return kept if keep_dims else layout.squeeze(b, kept, axes)
     return b.emit(kernel, x, vector(axes), shape=shape, keep_dims=keep_dims)
 
 

@@ -130,7 +130,7 @@ class Target:
 
     def oldest_release(self, operators: Iterable[Operator]) -> Release | None:
         """Returns the first release that has these operators, after the last to get one wrong."""
-        needed = set()
+        needed: set[str | None] = set()
         for op in operators:
             needed.update(defect.fixed_in for defect in self.defects_of(op))
             needed.update(
