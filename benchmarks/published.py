@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 from absl import flags
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from PIL import Image
 
 import quantize
@@ -75,8 +75,12 @@ MODELS: dict[str, tuple[str, Samples, str | None]] = {
 
 
 def run_file(content: bytes, x: np.ndarray) -> list[np.ndarray]:
-    lite = Interpreter(model_content=content)
-    lite.allocate_tensors()
+    try:
+        (lite := Interpreter(model_content=content)).allocate_tensors()
+    except RuntimeError:  # XNNPACK refuses some of the peer's files.
+        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        lite = Interpreter(model_content=content, experimental_op_resolver_type=plain)
+        lite.allocate_tensors()
     (source,), results, rows = lite.get_input_details(), lite.get_output_details(), []
     if scale := source["quantization"][0]:
         limits = np.iinfo(source["dtype"])
@@ -125,7 +129,7 @@ def peer_file(source: pathlib.Path, x: np.ndarray) -> bytes:
     from ai_edge_quantizer import quantizer, recipe
 
     content, name = for_the_peer(source)
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), commands.silenced_stderr():
         tool = quantizer.Quantizer(content, recipe.static_wi8_ai8())
         ranges = tool.calibrate({"serving_default": [{name: sample[None]} for sample in x]})
         return bytes(tool.quantize(ranges).quantized_model)
@@ -146,16 +150,18 @@ def measure(name: str, values: flags.FlagValues) -> float | None:
         files["ai-edge-quantizer"] = peer_file(source, calibration)
         results = {tool: run_file(content, x) for tool, content in files.items()}
     except (RuntimeError, ValueError) as error:  # It refuses some files, and LiteRT some of its.
-        print(f"| {name} | ai-edge-quantizer | fails: {str(error)[:80]!r} | | |")
+        print(f"| {name} | ai-edge-quantizer | fails: {str(error)[:200]!r} | | |")
         files.pop("ai-edge-quantizer", None)
         results = {tool: run_file(content, x) for tool, content in files.items()}
     errors = {}
-    seconds = latencies(list(files.values()), 1) if values.latency else [[np.nan]] * len(files)
-    for (tool, outputs), times in zip(results.items(), seconds):
+    timed = {tool: file for tool, file in files.items() if values.latency and "ai-edge" not in tool}
+    seconds = dict(zip(timed, latencies(list(timed.values()), 1))) if timed else {}
+    for tool, outputs in results.items():
         pairs = zip(results["float"], outputs)
+        latency = f"{np.median(seconds[tool]) * 1000:.3g}" if tool in seconds else ""
         errors[tool] = np.mean([np.sqrt(np.mean((a - b) ** 2)) / a.std() for a, b in pairs])
         print(
-            f"| {name} | {tool} | {errors[tool]:.2%} | {len(files[tool]):,} | {np.median(times) * 1000:.3g} |",
+            f"| {name} | {tool} | {errors[tool]:.2%} | {len(files[tool]):,} | {latency} |",
             flush=True,
         )
     return errors["ours"] / errors["ai-edge-quantizer"] if "ai-edge-quantizer" in errors else None
