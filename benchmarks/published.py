@@ -101,10 +101,12 @@ def our_file(source: pathlib.Path, x: np.ndarray) -> bytes:
 
 
 def for_the_peer(path: pathlib.Path) -> tuple[bytearray, str]:
-    """Returns a file with what ai-edge-quantizer needs: a signature, and dense float32 weights."""
+    """Returns a file with a signature and dense float32 weights, which ai-edge-quantizer needs."""
     file = DecodedFile(path)
     unpack_constants(graph := file.graphs[0])
     model = schema.ModelT.InitFromPackedBuf(file.content)
+    for code in model.operatorCodes:  # It would take each operator of an old file for an ADD.
+        code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
     main, numbers = model.subgraphs[0], {}
     main.tensors, main.operators = [], [op.tables[1] for op in graph.operators if op.tables]
     model.buffers, model.metadata, model.metadataBuffer = [schema.BufferT()], None, None
