@@ -14,7 +14,7 @@ _GLANCE = 512
 
 def is_pruned(weights: np.ndarray) -> bool:
     share = 1 - np.count_nonzero(weights) / max(weights.size, 1)
-    return PRUNED[0] < share < PRUNED[1] and bool(np.ptp(weights[weights != 0]) > 0)
+    return bool(PRUNED[0] < share < PRUNED[1] and np.ptp(weights[weights != 0]) > 0)
 
 
 def clusters(weights: np.ndarray) -> np.ndarray | None:

@@ -21,8 +21,8 @@ from quantize.kernels.builder import Builder, Lowering
 from quantize.kernels.table import Weights, row
 
 FLOAT32 = QuantSpec(32, "float")
-# The patterns that end in these ops assume finite values, or stand in for a float kernel.
-UNCLAIMED = frozenset({"Select", "SelectV2", "Cast", "Pow", "Atan2", "Angle", "ComplexAbs"})
+# The patterns that end in these ops stand in for a float kernel.
+UNCLAIMED = frozenset({"Cast", "Pow", "Atan2", "Angle", "ComplexAbs"})
 # The TensorFlow ops that are one float builtin, of the same name.
 _FLOAT_ONLY = ("Atan2", "Ceil", "Cos", "Div", "Floor", "Neg", "Pow", "Round", "Sign", "Sin", "Sqrt")
 for _op in _FLOAT_ONLY:

@@ -166,6 +166,13 @@ class FloatOpsTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllClose(file(x)[0], function(tf.constant(x)), rtol=2e-4, atol=1e-4)
         self.assertNoCommonElements(file.types, {"INT8", "INT16"})
 
+    def test_missing_values_are_still_filled_in(self):
+        def filled(x):
+            return tf.where(tf.math.is_nan(x), 7.0, x)
+
+        file = File.export(quantize.prepare(filled, normal(8, 2), **DYNAMIC))
+        self.assertAllEqual(file(np.float32([[np.nan, 1]]))[0], [[7, 1]])
+
 
 class TrainingTest(tf.test.TestCase, parameterized.TestCase):
     def test_fit_save_and_compare(self):
@@ -182,6 +189,13 @@ class TrainingTest(tf.test.TestCase, parameterized.TestCase):
             self.assertGreater(sqnr(qmodel(x), File(file.read())(x)), 45)
         self.assertIn("head", str(quantize.compare(model, path, x, layers=True)))
         self.assertIn("W4", str(quantize.inspect(path)))
+
+    def test_dropout_acts_inside_a_fused_layer(self):
+        model, x = chain((8,), layers.Dense(64), layers.Dropout(0.5), layers.ReLU()), normal(32, 8)
+        qmodel = quantize.prepare(model, x, **DYNAMIC)
+        usual, dropped = qmodel(x).numpy(), qmodel(x, training=True).numpy()
+        self.assertBetween(np.mean(dropped[usual > 0] == 0), 0.4, 0.6)
+        self.assertAllClose(dropped[dropped > 0], 2 * usual[dropped > 0], atol=1e-5)
 
     def test_distill_lowers_the_error(self):
         model, x = textual()
