@@ -148,9 +148,11 @@ class Finder:
             list(reachable([first], lambda v: [following[v]] if v in following else []))
             for first in firsts
         ]
-        earlier = self._upstream(chain[0].inputs)  # The match runs on into a similar encoder.
-        least = max(len(chain) - 2, MIN_STEPS - 1)
-        return [run for run in runs if len(run) >= least and run[-1] not in earlier]
+        ends = {run[-1]: run for run in runs if len(run) >= max(len(chain) - 2, MIN_STEPS - 1)}
+        # The match runs on into a similar encoder, whose ops are over before the chain starts.
+        own = ends.keys() - self._upstream(chain[0].inputs)
+        kept = reachable(own, lambda end: (v for v in self._makers(end.inputs) if v in ends))
+        return [run for end, run in ends.items() if end in kept]
 
     def loop_through(self, chain: Sequence[Vertex]) -> Loop | None:
         runs = self.runs(chain)
@@ -158,7 +160,10 @@ class Finder:
             return None
         longest, shortest = max(map(len, runs)), min(map(len, runs))
         if shortest >= longest - 1 and (loop := self._checked(runs)):
-            return loop
+            # If the last step has no input, each step has taken the first ops of the next.
+            is_fed = (loop.series[x][-1] != loop.series[x][-2] for x in loop.sequences)
+            if not loop.sequences or any(is_fed):
+                return loop
 
         def last(count: int) -> Loop | None:
             return self._checked([run[-count:] for run in runs])
@@ -204,11 +209,11 @@ class Finder:
         is_loop = loop.carried and loop.length >= MIN_STEPS
         return loop if is_loop and members.isdisjoint(self._upstream(outer)) else None
 
-    def _upstream(self, tensors: Iterable[Any]) -> Collection[Vertex]:
-        def makers(tensors: Iterable[Any]) -> list[Vertex]:
-            return [self.producers[x] for x in tensors if x in self.producers]
+    def _makers(self, tensors: Iterable[Any]) -> list[Vertex]:
+        return [self.producers[x] for x in tensors if x in self.producers]
 
-        return reachable(makers(tensors), lambda vertex: makers(vertex.inputs))
+    def _upstream(self, tensors: Iterable[Any]) -> Collection[Vertex]:
+        return reachable(self._makers(tensors), lambda vertex: self._makers(vertex.inputs))
 
     def reading(self, run: Sequence[Vertex]) -> Iterator[list[Vertex]]:
         """Yields the runs of ops that are not taken, and that read a run's results alike."""

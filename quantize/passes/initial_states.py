@@ -68,7 +68,7 @@ def _steps(region: Region) -> list[list[Node]]:
     needed = reachable(active, lambda node: node.producers)
     finder = Finder([vertex(n) for n in region.graph.sorted_nodes() if n in needed and n.inputs])
     runs: list[list[Vertex]] = []
-    for chain in finder.chains():
+    for chain in reversed(finder.chains()):  # Else a backward layer would match the one before.
         if chain[1].op in active and finder.taken.isdisjoint(chain):
             runs += [run for run in finder.runs(chain) if run[1].op in active]
             finder.taken.update(*runs)

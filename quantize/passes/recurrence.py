@@ -14,6 +14,7 @@ from quantize.ir.ops import Op
 from quantize.ir.plan import Plan, Range
 from quantize.kernels import KERNELS
 
+Ends = tuple[float, float]
 _GATES = frozenset({"LOGISTIC", "TANH"})
 
 
@@ -43,15 +44,20 @@ def loop_ops(graph: LoweredGraph) -> set[Op]:
     return steps | {op for op in starts if op and not op.tensors}
 
 
-def tie_spans(graph: LoweredGraph, spans: Mapping[str, float]) -> dict[str, float]:
-    """Gives each step's tensors their greatest span over the steps."""
-    tied = dict(spans)
+def tie_extremes(graph: LoweredGraph, extremes: Mapping[str, Ends]) -> dict[str, Ends]:
+    """Gives each step's tensors their extremes over all steps, so that passes treat them alike."""
+    tied = dict(extremes)
     for loop in recurrences(graph):
-        for series in loop.series.values():
-            series = series[series[0] in loop.carried :]
-            if names := [x.name for x in series if x.name in spans]:
-                tied.update(dict.fromkeys(names, max(tied[name] for name in names)))
+        for first, series in loop.series.items():
+            if names := [x.name for x in series[first in loop.carried :] if x.name in tied]:
+                lows, highs = zip(*(tied[name] for name in names))
+                tied.update(dict.fromkeys(names, (min(lows), max(highs))))
     return tied
+
+
+def tie_spans(graph: LoweredGraph, spans: Mapping[str, float]) -> dict[str, float]:
+    tied = tie_extremes(graph, {name: (0.0, span) for name, span in spans.items()})
+    return {name: span for name, (_, span) in tied.items()}
 
 
 def share_step_ranges(plan: Plan, spans: Mapping[str, float]) -> Plan:
