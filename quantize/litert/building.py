@@ -41,6 +41,8 @@ from quantize.targets import TARGETS
 
 # Enough that rounding in float32 cannot carry a ratio of scales past a kernel's limit.
 _LIMIT_MARGIN = 1.01
+# What a decoder does with its cache of six axes. LiteRT has a form for each.
+_STACKING = frozenset({"IDENTITY", "RESHAPE", "PACK", "PAD", "GATHER_ND", "DYNAMIC_UPDATE_SLICE"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +128,8 @@ def rehearse(qmodel: QuantizedModel) -> None:
     """
     plan = qmodel.plan
     has_untried_floats = bool(plan.floats) and qmodel.examples is None
-    has_many_axes = any(tensor.rank > 4 for tensor in plan.tensors)
+    ops = (op for op in plan.ops if op.kernel not in _STACKING)
+    has_many_axes = any(x.rank > 4 for op in ops for x in (*op.tensors, *op.outputs))
     lacks_kernels = TARGETS[plan.settings.target].kernels is not None
     if lacks_kernels or has_many_axes or has_untried_floats:
         try:
