@@ -20,7 +20,6 @@ from tests.quantize.inspection_helpers import (
     convert,
     converted,
     scratch,
-    with_outlier,
 )
 
 L = keras.layers
@@ -257,21 +256,17 @@ class RankingTest(tf.test.TestCase, parameterized.TestCase):
         harmed = convert(model, rules=rules, effort=effort)[1]
         self.check_mends(model, harmed, layer, "weights", rules, effort=effort)
 
-    @parameterized.parameters(("first", "second"), ("third", "logits"))
-    def test_range_too_wide(self, layer, reader):
-        model = with_outlier(classifier(), layer, reader)
-        self.check_mends(
-            model, convert(model, rules={"": {"activation_bits": 8}})[1], layer, "rounding"
-        )
-
-    def test_range_too_narrow(self):
+    @parameterized.parameters(
+        ("first", 100, "rounding"), ("third", 100, "rounding"), ("second", 1 / 12, "clipping")
+    )
+    def test_wrong_range(self, layer, factor, cause):
         model = classifier()
         qmodel, _ = convert(model)
         bounds = qmodel.calibrated_bounds.numpy()
-        bounds[qmodel.plan.range_numbers["second/Relu:0"]] /= 12
+        bounds[qmodel.plan.range_numbers[f"{layer}/Relu:0"]] *= factor
         qmodel.calibrated_bounds.assign(bounds)
         harmed = quantize.export(qmodel, scratch("harmed.tflite"), allow_inaccurate=True).path
-        self.check_mends(model, harmed, "second", "clipping")
+        self.check_mends(model, harmed, layer, cause)
 
     def test_ranks_by_cost_at_the_output_and_not_by_noise(self):
         x = points = keras.Input((24,))
