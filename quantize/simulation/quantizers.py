@@ -162,18 +162,20 @@ def quantize_weights(
     weights: tf.Tensor,
     bits: int,
     per_channel: bool,
-    reach: tf.Tensor | None,
+    clip_ratio: tf.Tensor | None,
     least_scale: tf.Tensor,
     rounding: Rounding = with_identity_gradient,
 ) -> Quantized:
     """Rounds weights, whose last axis counts output channels, to a symmetric grid."""
     largest, top = _largest(weights, per_channel), weight_codes(bits)[1]
     least_scale = least_scale if per_channel else tf.reduce_max(least_scale)
-    scale = tf.maximum((largest if reach is None else largest * reach) / top, least_scale)
+    scale = tf.maximum((largest if clip_ratio is None else largest * clip_ratio) / top, least_scale)
 
     def rounded(weights: tf.Tensor) -> tf.Tensor:
         return (
-            tf.round(weights / scale) * scale if reach is None else _on_grid(weights, scale, bits)
+            tf.round(weights / scale) * scale
+            if clip_ratio is None
+            else _on_grid(weights, scale, bits)
         )
 
     return Quantized(rounding(weights, rounded), scale)

@@ -258,20 +258,20 @@ class Simulator(FloatSimulator):
             else:
                 rounded = quantizers.quantize(value, result)
             return Quantized(rounded, result.scale, result.zero_point)
-        # Anything past `reach` saturates the output whatever the other operand is, so a mask's
+        # Anything past `limit` saturates the output whatever the other operand is, so a mask's
         # -1e9 need not set the constant's scale.
-        reach, least_scale = tf.float32.max, 4 * kernel.least_ratio(op.bits) * result.scale
+        limit, least_scale = tf.float32.max, 4 * kernel.least_ratio(op.bits) * result.scale
         if kernel.combines == "sum":
-            reach = source.high - source.low + result.high - result.low
+            limit = source.high - source.low + result.high - result.low
         elif kernel.combines == "product":
             least_scale = least_scale / source.scale
             if op.kernel == "MUL":
                 # At 16 bits the rescale must stay below 1, or the kernel's product overflows.
                 share = 0.45 if op.bits == 16 else 1.0
-                reach = share * (result.high - result.low) / source.scale
+                limit = share * (result.high - result.low) / source.scale
 
         def clipped(x: tf.Tensor) -> tf.Tensor:
-            return tf.maximum(tf.minimum(x, tf.stop_gradient(reach)), tf.stop_gradient(-reach))
+            return tf.maximum(tf.minimum(x, tf.stop_gradient(limit)), tf.stop_gradient(-limit))
 
         value = gradients.passing(value, clipped) if self.learns else clipped(value)
         symmetric = op.kernel in TARGETS[self.plan.settings.target].symmetric_operands

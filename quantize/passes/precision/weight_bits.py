@@ -68,13 +68,13 @@ def _scale_shape(op: Op) -> list[int]:
 
 
 def learn_scales(plan: Plan, tuning: Tuning) -> Plan:
-    """Gives each layer with weights of under 8 bits a reach that training can move."""
+    """Gives each layer with weights of under 8 bits a clip ratio that training can move."""
     changed = {}
     for ops in weight_users(plan).values():
-        reaches = {}
+        ratios = {}
         for op in ops:
             if op.weights.bits < 8 and op.clip_ratio is None:
-                if op.weights not in reaches:
-                    reaches[op.weights] = tuning.reach(op, np.ones(_scale_shape(op)))
-                changed[op] = op.replace(clip_ratio=reaches[op.weights])
+                if op.weights not in ratios:
+                    ratios[op.weights] = tuning.reach(op, np.ones(_scale_shape(op)))
+                changed[op] = op.replace(clip_ratio=ratios[op.weights])
     return dataclasses.replace(plan, ops=tuple(changed.get(op, op) for op in plan.ops))
