@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from quantize.analysis.caches import find_caches
-from quantize.ir.graph import LoweredGraph, producers_of
+from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op, Tensor
 from quantize.ir.plan import UNBOUNDED, Range
 from quantize.kernels import KERNELS, RangeRule
@@ -138,12 +138,10 @@ def share_ranges(
     lowered: LoweredGraph,
     widths: Mapping[Tensor, int],
     spans: Mapping[str, float],
-    alike: Sequence[Sequence[Tensor]] = (),
 ) -> tuple[LoweredGraph, tuple[Range, ...], dict[str, int]]:
     """Returns the final ops, the ranges, and the number of each real tensor's range.
 
-    `spans` has the observed extent of tensors, where it is known. Each group in `alike` names, by
-    their outputs, ops whose inputs should share a range.
+    `spans` has the observed extent of tensors, where it is known.
     """
     sharing = _Sharing(lowered, spans)
     for tensor in lowered.inputs:
@@ -151,13 +149,7 @@ def share_ranges(
             sharing.start(tensor, widths[tensor])
     for op in lowered.ops:
         sharing.add(op)
-    groups, producers = sharing.groups, producers_of(sharing.ops)
-    for outputs in alike:
-        inputs = [producers[y].tensors[0] for y in outputs]
-        free = [x for x in inputs if not groups.range(x).fixed]
-        for tensor in free[1:]:
-            if groups.range(tensor).bits == groups.range(free[0]).bits:
-                groups.merge(free[0], tensor)
+    groups = sharing.groups
     results = list(lowered.outputs)
     for i in range(-lowered.states, 0):
         if results[i].is_real:
