@@ -23,6 +23,7 @@ from quantize.ir.plan import Plan
 from quantize.ir.program import Program
 from quantize.ir.tuning import Tuning
 from quantize.kernels import KERNELS
+from quantize.passes.recurrence import tie_extremes
 from quantize.settings import Settings
 from quantize.simulation.executor import Executor
 from quantize.simulation.lockstep import effort_per_sample, split_feeds
@@ -80,6 +81,7 @@ class Compilation:
         """What a float run of the samples shows of each tensor."""
         executor = self.executor()
         seen = observation.observe(executor, self._as_clipped())
+        seen.extremes.update(tie_extremes(self.graph, seen.extremes))
         self.tuning.values.update(executor.derived_weights)
         self.extreme_rows.update(seen.extreme_rows)
         return seen
