@@ -67,6 +67,8 @@ def _carried(op: Op, graph: LoweredGraph, gated: Collection[str]) -> list[Tensor
     alike = [x for x in reals if x.shape[-1] == y.shape[-1]]
     if kernel.only_reshapes:
         return reals[:1]
+    if op.kernel == "TRANSPOSE" and getattr(op.inputs[1], "op", None) == "literal":
+        return reals if op.expressions[0].payload[2][-1] == y.rank - 1 else []
     if kernel.commutes_with_scale or op.kernel in gated:
         return [x for x in alike if x == op.inputs[0]]
     if kernel.reduces and getattr(op.inputs[1], "op", None) == "literal":

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from quantize.ir.expressions import Evaluator
+from quantize.ir.expressions import Evaluator, Expr
 from quantize.ir.ops import Op
 from quantize.kernels import KERNELS
 from quantize.targets import costs
 
 CALL_NANOSECONDS = 5e3  # Setting an input, invoking and reading an output, around the ops.
+_OP_BYTES = 300  # An operator and its result, in the zoo's files.
 # Errors, as shares of a result's variance. The pretrained MobileNetV2 and ResNet-18 are near the
 # first, 25 dB, and change 2% of predictions. At the second, 15 dB, a classifier changes about 8%.
 UNNOTICED, NOTICED = 0.003, 0.03
@@ -48,6 +49,20 @@ class Latency:
 
     def of_all(self, ops: Iterable[Op], bits: int = 8, values: float | None = None) -> float:
         return sum(self.of(op, bits, values) for op in ops)
+
+    def bytes(self, ops: Iterable[Op]) -> int:
+        """Returns about what some ops take in a file, at 8 bits."""
+        listed = list(ops)
+        stored = {x for op in listed for x in op.expressions if self._is_stored(op, x)}
+        return _OP_BYTES * len(listed) + sum(math.prod(self._evaluate(x).shape) for x in stored)
+
+    def _is_stored(self, op: Op, operand: Expr) -> bool:
+        kernel = KERNELS[op.kernel]
+        return (
+            operand is op.inputs[1]
+            if kernel.weights
+            else kernel.gathers and operand is op.inputs[0]
+        )
 
     def conversion(self, name: str) -> float:
         """Returns the time to take a tensor from one bit width to the other."""

@@ -13,6 +13,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from quantize.analysis.masks import Extremes
 from quantize.analysis.results import Results
 from quantize.analysis.summaries import as_channels
 from quantize.ir.ops import Op, Tensor
@@ -22,6 +23,7 @@ from quantize.simulation.executor import Executor
 # Zeros and the top of a range are not rounded. A channel that a few samples leave at zero is not
 # idle on all, so this share of its gradient there still counts when channels are compared.
 _IDLE_SHARE = 0.1
+_MANY_PLACES = 16
 
 
 def rounding_variance(span: float | np.ndarray, bits: int = 8) -> float | np.ndarray:
@@ -39,9 +41,8 @@ def rounds(op: Op) -> bool:
 class Sensitivity:
     """Each figure is the error that noise of variance 1 would add."""
 
-    def __init__(self, executor: Executor, results: Results, tops: dict[str, float]) -> None:
-        """`tops` has the greatest value of each tensor."""
-        self._graph, self._results, self._tops = executor.lowered, results, tops
+    def __init__(self, executor: Executor, results: Results, extremes: Extremes) -> None:
+        self._graph, self._results, self._extremes = executor.lowered, results, extremes
         self.total: dict[Tensor, float] = collections.defaultdict(float)
         self.channels: dict[Tensor, np.ndarray] = {}
         self.powers: dict[Tensor, np.ndarray] = {}  # The mean square of what weights multiply.
@@ -64,6 +65,8 @@ class Sensitivity:
         if x not in self.powers or y not in self.channels:
             return 0.0
         rows = weights.reshape(-1, weights.shape[-1])
+        if per_channel and len(rows) == 1:  # A channel's only weight is its scale.
+            return 0.0
         peaks = np.maximum(rows.max(0), -rows.min(0)).astype(float)
         variances = rounding_variance(2 * (peaks if per_channel else peaks.max()), bits)
         powers, is_depthwise = self.powers[x], weights.shape[-2] == 1
@@ -102,9 +105,17 @@ class Sensitivity:
     def _record(
         self, key: Tensor | tuple[Op, Tensor], tensor: Tensor, value: np.ndarray, slope: np.ndarray
     ) -> None:
+        (low, high), samples = self._extremes.get(tensor.name, (0, 0)), len(np.atleast_1d(value))
         value, slope = as_channels(tensor, value), as_channels(tensor, slope)
-        rounded = slope * ((value != 0) & (value != self._tops.get(tensor.name)))
-        squares = _column_squares(rounded)
+        squares = _column_squares(slope * ((value != 0) & (value != high)))
+        source = self._graph.producers.get(tensor)
+        if (
+            len(value) >= _MANY_PLACES * samples > _MANY_PLACES
+            and high > low
+            and source
+            and rounds(source)
+        ):
+            squares = np.maximum(squares, _coherent(value, slope, samples, low, high))
         if not isinstance(key, Tensor):
             self._uses[key] += squares.sum()
             return
@@ -118,3 +129,18 @@ class Sensitivity:
 
 def _column_squares(rows: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.einsum("rc,rc->c", rows, rows), posinf=1e30).astype(float)
+
+
+def _coherent(
+    value: np.ndarray, slope: np.ndarray, samples: int, low: float, high: float
+) -> np.ndarray:
+    """Returns each channel's sensitivity to the very errors that rounding makes in these values.
+
+    A channel that spans few levels errs alike at many places of an image, and those errors add up
+    where independent ones would cancel. What is the same in all samples is left to bias correction.
+    """
+    levels = value.clip(low, high) * np.float32(255 / (high - low))
+    errors = (np.rint(levels) - levels).reshape(samples, -1, value.shape[1])
+    slopes = slope.reshape(errors.shape)
+    effects = np.einsum("spc,spc->sc", errors, slopes) - errors.mean((0, 1)) * slopes.sum(1)
+    return 12 * _column_squares(effects)

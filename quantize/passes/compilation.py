@@ -120,8 +120,7 @@ class Compilation:
 
     @functools.cached_property
     def sensitivity(self) -> Sensitivity:
-        tops = {name: high for name, (_, high) in self.statistics.extremes.items()}
-        return Sensitivity(self.executor(), self.results, tops)
+        return Sensitivity(self.executor(), self.results, self.statistics.extremes)
 
     def activation_bits(self, op: Op) -> int:
         """Returns the width that the user asked for."""

@@ -13,9 +13,9 @@ import numpy as np
 
 from quantize.analysis import channel_scales, latency
 from quantize.analysis.channel_scales import Term
-from quantize.analysis.channels import Space, find_spaces, read_in_training, weight_users
+from quantize.analysis.channels import Space, find_spaces, read_in_training
 from quantize.analysis.saturation import Saturation
-from quantize.analysis.sensitivity import rounding_variance
+from quantize.analysis.sensitivity import rounding_variance, rounds
 from quantize.analysis.structure import is_clustered
 from quantize.analysis.summaries import Summary
 from quantize.ir.builder import Rewrite
@@ -30,7 +30,7 @@ from quantize.targets import TARGETS
 
 # A space must remove this share of its own error, which the estimate cannot tell from chance.
 _LEAST_GAIN = 0.05
-_BRIDGE_BYTES, _CHANNEL_BYTES, _FILE_BYTES = 400, 13, 1500  # As measured in the zoo's files.
+_BRIDGE_BYTES, _CHANNEL_BYTES = 400, 13  # As measured in the zoo's files.
 _COLUMNS = 64  # Of a layer's weights, which stand for all. With 256, MiniLM gains under 0.1 dB.
 
 
@@ -52,7 +52,7 @@ def equalize(c: Compilation) -> LoweredGraph:
     priced.sort(key=lambda choice: choice.nanoseconds / choice.gain)
     error = c.estimated_error() - sum(choice.gain for choice in taken)
     time = search.latency.of_all(c.graph.ops)
-    size = _FILE_BYTES + sum(np.prod(c.evaluate(w).shape) for w in weight_users(c.graph))
+    size = search.latency.bytes(c.graph.ops)
     totals = np.cumsum([(0, 0, 0), *((x.gain, x.nanoseconds, x.bytes) for x in priced)], 0)
     penalties = [
         latency.penalty(max(error - gain, 0), time + added) + np.log1p(bridges / size)
@@ -106,10 +106,16 @@ class _Search:
             if summary is None or tensor.shape[-1] != len(summary.lows):
                 return None
         terms = [term for x in space.tensors for term in self._activation_terms(x, space)]
-        terms += [term for op in space.consumers for term in self._input_terms(op, space)]
-        terms += [term for op in space.producers for term in self._output_terms(op, space)]
+        weight_terms = [term for op in space.consumers for term in self._input_terms(op, space)]
+        weight_terms += [term for op in space.producers for term in self._output_terms(op, space)]
+        terms += weight_terms
         factors = channel_scales.best_factors(terms, *self._limits(space))
         before, after = (channel_scales.error(terms, f) for f in (np.ones_like(factors), factors))
+        # The terms allow for larger values than the samples show, which the other estimates do not.
+        rounded = (x for x in space.tensors if rounds(self._c.graph.producers[x]))
+        known = sum(self._c.rounding_error(x, saturates=False) for x in rounded)
+        known += channel_scales.error(weight_terms, np.ones_like(factors))
+        before, after = known, known * after / (before + 1e-60)
         after += sum(self._bridge_error(x, readers) for x, readers in space.exits.items())
         after += sum(map(self._gate_error, gated))
         if not after < (1 - _LEAST_GAIN) * before:
@@ -150,8 +156,7 @@ class _Search:
 
     def _activation_terms(self, x: Tensor, space: Space) -> list[Term]:
         op = self._c.graph.producers[x]
-        kernel = KERNELS[op.kernel]
-        if x not in self._sensitivity.channels or (kernel.keeps_range and not kernel.rounds):
+        if x not in self._sensitivity.channels or not rounds(op):
             return []
         ends = np.stack(
             [_folded(e, space.channels).max(0) for e in _foreseen(self._summaries[x.name])], 1

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -177,6 +178,7 @@ class _Solver:
 
     def _pose(self) -> None:
         c, graph, problem = self._c, self._graph, self._problem
+        size = self._latency.bytes(graph.ops)
         for x in filter(lambda x: x.is_real, graph.inputs):
             self._add_port(x, x, graph.inputs, graph.readers.get(x, []))
             self._owners[x] = x
@@ -197,6 +199,8 @@ class _Solver:
                 else self._latency.of(op, 16)
             )
             problem.add(unit, time=max(wide - self._latency.of(op), 1.0))
+            if kernel.gathers:  # A table at 16 bits takes twice the bytes.
+                problem.add(unit, price=math.log1p(self._latency.bytes([op]) / size))
             counts = self._trusts_weights or (op in self._open and not kernel.weights)
             if counts and rounds(op):
                 problem.add(unit, error=sum(map(c.rounding_error, outputs)))

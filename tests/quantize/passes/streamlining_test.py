@@ -79,12 +79,11 @@ class NormTest(Case):
     def test_an_axis_that_is_not_the_last(self):
         self.exported(built(L.LayerNormalization(1)), rows())
 
-    @parameterized.parameters((1, 1, False), (10, 2, False), (100, 2, True))
-    def test_uneven_rows_lose_nothing_to_the_16_bit_form(self, spread, roots, is_wide):
+    @parameterized.parameters((1, 1, False, 35), (10, 2, False, 26), (100, 2, True, 30))
+    def test_uneven_rows_get_the_form_that_holds_them(self, spread, roots, is_wide, decibels):
         model, x = built(L.LayerNormalization(epsilon=1e-6)), rows(spread)
-        wide = File.export(quantize.prepare(model, x, effort="fast", **BY_PRIORS))
-        file = self.exported(model, x, sqnr(model(x), wide(x)) - 0.7)
-        self.assertEqual((file.ops.count("RSQRT"), "INT16" in file.types), (roots, is_wide))
+        self.assertEqual("INT16" in self.exported(model, x, decibels).types, is_wide)
+        self.assertEqual(str(quantize.prepare(model, x, effort="fast").plan).count("RSQRT"), roots)
 
     def test_two_passes_are_exact_in_float_where_epsilon_matters(self):
         model, x = built(L.LayerNormalization(epsilon=0.01)), rows(1000)
