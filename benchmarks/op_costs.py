@@ -55,6 +55,7 @@ def forms(bits):
         yield single(code, y=tensor(fixed=fixed), beta=1.0, alpha=0.1)
     for code in ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "PRELU"):
         yield single(code, tensor((DEPTH,), stored=True))
+    yield "ADD/alike", single("ADD", tensor())[1], 0
     for code in ("MEAN", "SUM", "REDUCE_MAX"):
         yield single(code, constant("axes", [1, 2]), y=tensor((1, 1, 1, DEPTH)), keep_dims=True)
     pool = {"padding": "VALID", "stride_h": 2, "stride_w": 2, "filter_height": 2, "filter_width": 2}

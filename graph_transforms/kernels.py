@@ -67,6 +67,7 @@ _BROADCASTING_SYMBOLIC = {
 _BROADCASTING_NUMERIC = {"Maximum": np.maximum, "Minimum": np.minimum}
 BROADCASTING = frozenset({*_BROADCASTING_SYMBOLIC, *_BROADCASTING_NUMERIC, "RealDiv"})
 
+
 def _split_by_sizes(node: Node, x: Any, sizes: Any, axis: Any) -> Any:
     rest = x.shape[int(axis)] - sizes[sizes >= 0].sum()
     return np.split(x, np.cumsum(np.where(sizes < 0, rest, sizes))[:-1], int(axis))

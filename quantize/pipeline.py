@@ -41,8 +41,7 @@ _SIMPLIFY = (
     Pass(fast_forms.fuse_activations, EVERYTHING),
     Pass(affine_folding.fold_affine_inputs, EVERYTHING),
     Pass(fast_forms.compose_slow_layers, EVERYTHING),
-    Pass(decomposition.compose_at_8_bits, EVERYTHING),
-    Pass(decomposition.split_tables, EVERYTHING),
+    Pass(decomposition.decompose, EVERYTHING),
 )
 _COMPOSE = Pass(fast_forms.compose_hard_swishes, SENSITIVITY)
 _WEIGHT_SCALES = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 
 from graph_transforms.graph import Graph, Node, reachable
 from quantize.ir.expressions import Expr, call
@@ -20,7 +20,7 @@ _DROPOUT_OPS = frozenset({"Identity", "Mul", "RealDiv", "Select", "SelectV2"})
 _SHAPE_OPS = frozenset({"Shape", "Size", "Rank", "ZerosLike", "OnesLike"})
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Space:
     """Tensors that must be rescaled together, and the ops around them that make up for it.
 
@@ -58,6 +58,16 @@ def sole_users(graph: LoweredGraph) -> set[Op]:
     return {ops[0] for w, ops in weight_users(graph).items() if len(ops) == 1 and w not in tables}
 
 
+def excitation(op: Op) -> tuple[Tensor, Tensor] | None:
+    """Returns the value and the gate of a product with one gate for each channel of an image."""
+    if op.kernel == "MUL" and len(op.tensors) == 2 and (y := op.outputs[0]).is_real and y.rank > 2:
+        for x, gate in (op.tensors, op.tensors[::-1]):
+            is_gate = gate.shape[1:] == (*[1] * (y.rank - 2), y.shape[-1] or 0)
+            if is_gate and x.shape == y.shape != gate.shape:
+                return x, gate
+    return None
+
+
 def _carried(op: Op, graph: LoweredGraph, gated: Collection[str]) -> list[Tensor]:
     """Returns the inputs that must have the scales of the op's output, if it can pass scales on."""
     kernel, y = KERNELS[op.kernel], op.outputs[0]
@@ -83,13 +93,14 @@ def _carried(op: Op, graph: LoweredGraph, gated: Collection[str]) -> list[Tensor
 
 
 def find_spaces(
-    graph: LoweredGraph, pinned: Collection[str], gated: Collection[str]
+    graph: LoweredGraph, pinned: Collection[str], gated: Collection[str], excited: Set[Op]
 ) -> list[Space]:
     """Returns the spaces in the order of execution. Outputs and `pinned` tensors stay outside.
 
-    The `gated` kernels count as carriers, for they can be written as a value times its gate.
+    The `gated` kernels count as carriers, for they can be written as a value times its gate. The
+    `excited` products count as layers, for a bridge on their small gates can take any factors.
     """
-    adjustable, pinned = sole_users(graph), {*pinned, *(y.name for y in graph.outputs)}
+    adjustable, pinned = sole_users(graph) | excited, {*pinned, *(y.name for y in graph.outputs)}
     carried: dict[Op, list[Tensor]] = {}
     scalable: dict[Tensor, Op] = {}  # What weights can scale, at once or through carriers.
     links: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
@@ -99,6 +110,8 @@ def find_spaces(
             continue
         if op in adjustable and op.tensors[0].is_real and op.activation in _ACTIVATIONS:
             scalable[y] = op
+        elif _is_embedding_sum(op, graph):
+            scalable[y], carried[op] = op, op.tensors
         elif inside := [
             x for x in _carried(op, graph, gated) if _has_channels_of(x, y, op) and x in scalable
         ]:
@@ -125,6 +138,14 @@ def find_spaces(
             elif y not in links[reader.outputs[0]]:
                 space.exits.setdefault(y, []).append(reader)
     return [space for space in spaces if space.channels > 1]
+
+
+def _is_embedding_sum(op: Op, graph: LoweredGraph) -> bool:
+    """Says whether an op adds up what tables hold, as a transformer's first does."""
+    sources = [graph.producers.get(x) for x in op.tensors]
+    is_alike = all(x.shape[-1:] == op.outputs[0].shape[-1:] != () for x in op.tensors)
+    is_sum = op.kernel == "ADD" and not op.activation and bool(sources) and is_alike
+    return is_sum and all(source and KERNELS[source.kernel].gathers for source in sources)
 
 
 def _has_channels_of(x: Tensor, y: Tensor, op: Op) -> bool:

@@ -15,16 +15,21 @@ _OP_BYTES = 300  # An operator and its result, in the zoo's files.
 # Errors, as shares of a result's variance. The pretrained MobileNetV2 and ResNet-18 are near the
 # first, 25 dB, and change 2% of predictions. At the second, 15 dB, a classifier changes about 8%.
 UNNOTICED, NOTICED = 0.003, 0.03
+# A classifier's user reads only the order of the top logits. The pretrained classifiers change as
+# many predictions as those with a softmax do at this share of their error.
+_LOGIT_SHARE = 1 / 8
 UNUSABLE = 0.09  # Export refuses a file from 0.1.
 
 
-def penalty(error: float, nanoseconds: float) -> float:
+def penalty(error: float, nanoseconds: float, is_in_logits: bool) -> float:
     """Returns what the precision solver minimises. A rise of 0.7 is worth twice the time.
 
-    Halving an error is worth next to nothing at 30 dB, 1.4 times the time at 20 dB, and 3 times at
+    Halving an error is worth next to nothing at 35 dB, 1.6 times the time at 20 dB, and 5 times at
     10 dB.
     """
-    harm = math.log1p(error / UNNOTICED) / 2 + min(error / UNUSABLE, 2) * 1.5
+    error *= _LOGIT_SHARE if is_in_logits else 1
+    # Far past what export takes, one file is nearly as bad as another.
+    harm = 0.8 * math.log1p(error / UNNOTICED) + 2 * min(error / UNUSABLE, 2)
     return harm + math.log(nanoseconds + CALL_NANOSECONDS)
 
 
@@ -40,6 +45,8 @@ class Latency:
             macs = math.prod(self._evaluate(op.expressions[0]).shape[:-1])
             if op.kernel == "DEPTHWISE_CONV_2D" and macs > costs.MAX_FAST_TAPS:
                 form += "/large"
+        elif op.kernel == "ADD" and [x.shape for x in op.tensors] == [op.outputs[0].shape] * 2:
+            form += "/alike"
         elif op.kernel == "BATCH_MATMUL":
             macs = max(op.tensors[0].shape[-2 if op.attrs["adj_x"] else -1] or 1, 1)
         if values is None:

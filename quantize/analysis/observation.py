@@ -96,7 +96,9 @@ def observe(executor: Executor, samples: Samples) -> Observation:
         (y, *_), table = op.outputs, op.inputs[0]
         if KERNELS[op.kernel].gathers and isinstance(table, Expr):
             size = sizes.get(y.name, 0.0)
-            record(y, evaluate(table), None)  # The samples need not use every row.
+            # The samples need not use every row.
+            rows_fit = evaluate(table).shape[-1:] == y.shape[-1:]
+            record(y, evaluate(table), summariser if rows_fit else None)
             sizes[y.name] = size
         if op.kernel == "FROM_INTEGER" and max(map(abs, extremes[y.name])) >= 32767:
             raise UnsupportedError(

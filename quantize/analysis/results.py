@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 
 from quantize.analysis import error
 from quantize.ir.graph import LoweredGraph
@@ -28,6 +29,7 @@ Values = Sequence[Sequence[np.ndarray]]  # For each result, its batches.
 # A mask of ones and zeros may have a few in a hundred wrong, as decisions may.
 _LEAST_VARIANCE = {"LOGISTIC": 2.0**-8, "TANH": 2.0**-6, "LOG_SOFTMAX": 1.0, "SELECT_V2": 5.0}
 _SOFTMAX_WEIGHT = 1 / 6  # With this, an error of 0.01 changes about one prediction in seven.
+_CONFIDENT = 0.3  # The pretrained classifiers give 0.5 to 0.8, and embeddings under 0.02.
 _BOX_WEIGHT = 4.0  # Moving each of a box's sides by a share of its size costs 4 such of overlap.
 
 
@@ -80,6 +82,14 @@ def _spans_decades(rows: np.ndarray, top: float) -> bool:
     return bool(np.mean((shares > 2.0**-14) & (shares < 2.0**-6)) > 0.5)
 
 
+def _are_logits(graph: LoweredGraph, tensor: Tensor, rows: np.ndarray) -> bool:
+    """Says whether an output is a layer's scores for many classes, of which one mostly wins."""
+    source = origin(graph, tensor)
+    is_layer = source and KERNELS[source.kernel].weights and not source.activation
+    is_many = tensor in graph.outputs and rows.shape[1] > error.FEW_COLUMNS
+    return bool(is_layer and is_many and np.mean(special.softmax(rows, 1).max(1)) > _CONFIDENT)
+
+
 def _reading(
     graph: LoweredGraph, tensor: Tensor, rows: np.ndarray, ends: tuple[float, float], rank: int
 ) -> Callable[[Any, Any], tf.Tensor]:
@@ -116,6 +126,7 @@ class Results:
         self.feeds, self.tensors = feeds, result_tensors(graph)
         self.exact = self.values(executor)
         self._readings, self._widths = [], []
+        self.holds_logits = bool(self.tensors)
         for tensor, batches in zip(self.tensors, self.exact):
             rank = batches[0].ndim - (executor.program.batch_size != 0)
             is_column = rank < 1 or len({x.shape[-1] for x in batches}) > 1
@@ -123,6 +134,7 @@ class Results:
             rows = np.concatenate([x.reshape(-1, self._widths[-1]) for x in batches], dtype=float)
             rows = np.nan_to_num(rows if len(rows) else np.zeros((1, rows.shape[1])))
             ends = extremes.get(tensor.name, (-np.inf, np.inf))
+            self.holds_logits &= _are_logits(graph, tensor, rows)
             self._readings.append(_reading(graph, tensor, rows, ends, rank))
 
     def values(self, executor: Executor) -> Values:

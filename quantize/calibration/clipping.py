@@ -24,6 +24,8 @@ TAIL = 8  # The number of largest values from which the next one is foreseen.
 CLIPPING_WEIGHT = 0.6
 # How far a new record goes, in mean excesses, and how often: a little short of an exponential tail.
 RECORDS = ((0.2, 0.5), (0.85, 0.35), (2.1, 0.15))
+# A surprise in a feature map clips many places alike. 8 gave EfficientNet-B0 1 dB over 1.
+_SURPRISE_WEIGHT = 8
 BINS = 512
 
 Reading = tuple[Tensor, Op | None]  # None stands for the user, who reads an output.
@@ -134,6 +136,12 @@ def _clipping_errors(
         # As many samples again would break each channel's record about once.
         excess = _mean_excess(values.clip(0), summary.samples)
         parts += [(channel_peaks + excess * size, weight) for size, weight in RECORDS]
+        parts.append(
+            (
+                summary.foreseen()[int(sign > 0)],
+                _SURPRISE_WEIGHT * (summary.total_rows > 4 * summary.samples),
+            )
+        )
         for part, weight in parts:
             bins = np.rint(part / extreme * BINS).clip(0, 2 * BINS).astype(np.intp)
             counts += weight * np.bincount(bins, minlength=len(counts))

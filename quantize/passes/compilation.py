@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from quantize.analysis import observation
+from quantize.analysis import latency, observation
 from quantize.analysis.observation import Observation
 from quantize.analysis.results import Results, result_tensors
 from quantize.analysis.sensitivity import Sensitivity, rounding_variance, rounds
@@ -141,6 +141,9 @@ class Compilation:
     def weight_error(self, op: Op, bits: int = 8) -> float:
         weights = np.asarray(self.evaluate(op.expressions[0]))
         return self.sensitivity.of_weights(op, weights, bits, self.settings.per_channel)
+
+    def penalty(self, error: float, nanoseconds: float) -> float:
+        return latency.penalty(error, nanoseconds, self.results.holds_logits)
 
     def simulated_error(self, plan: Plan, bounds: np.ndarray) -> float:
         return float(self.results.errors(self.results.values(self.executor(plan, bounds))).sum())

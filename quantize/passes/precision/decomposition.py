@@ -25,7 +25,14 @@ _ROOT = Pattern("RSQRT", Pattern("ADD", _SQUARES, "epsilon", name="padding"), na
 _NORM = Pattern("MUL", "x", Pattern("MUL", _ROOT, "factor", name="scaling"))
 
 
-def compose_at_8_bits(c: Compilation) -> LoweredGraph:
+def decompose(c: Compilation) -> LoweredGraph:
+    """The parts that the first rewrites make need no second, so one set of statistics serves."""
+    graph, c.graph = c.graph, _compose_at_8_bits(c)
+    result, c.graph = split_tables(c), graph
+    return result
+
+
+def _compose_at_8_bits(c: Compilation) -> LoweredGraph:
     """LiteRT runs 16-bit arithmetic outside XNNPACK, twenty or more times slower."""
     rules = {"MUL": _norm_in_two_passes, "SOFTMAX": _even_softmax, "LOG_SOFTMAX": _deep_log_softmax}
     return c.rewritten(lambda op: rules[op.kernel](c, op) if op.kernel in rules else None)

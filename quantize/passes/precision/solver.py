@@ -269,7 +269,7 @@ class _Solver:
     def penalty(self, candidate: Candidate) -> float:
         chosen = candidate.wide - self._required
         price = self._problem.price(chosen) + self._entry_price * bool(chosen)
-        return latency.penalty(candidate.error, candidate.nanoseconds) + price
+        return self._c.penalty(candidate.error, candidate.nanoseconds) + price
 
     def _applied(self, wide: Collection[Unit]) -> tuple[LoweredGraph, set[Op | Tensor]]:
         forms = {op: form for op, form in self._forms.items() if op in wide}

@@ -1,0 +1,39 @@
+"""Cross-layer equalization: gives each channel the scale at which its rounding costs the least.
+
+The layers before a tensor multiply each channel by a factor, and those after it divide by it. This
+also smooths a transformer's outlier channels into its weights. Where the factors meet an op that
+cannot take them, such as a gate or a norm's statistics, a bridge undoes them for that op alone.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quantize.analysis import latency
+from quantize.ir.graph import LoweredGraph
+from quantize.passes.compilation import Compilation
+from quantize.passes.equalization.rescaling import Rescaling
+from quantize.passes.equalization.search import Search
+
+
+def equalize(c: Compilation) -> LoweredGraph:
+    """Takes every free choice that helps, and the bridges that are worth their time and bytes."""
+    search = Search(c)
+    time, size = search.latency.of_all(c.graph.ops), search.latency.bytes(c.graph.ops)
+    choices = search.choices()
+    taken = [choice for choice in choices if not choice.bytes]
+    priced = [choice for choice in choices if choice.bytes]
+    priced.sort(key=lambda choice: (choice.nanoseconds / time + choice.bytes / size) / choice.gain)
+    error = c.estimated_error() - sum(choice.gain for choice in taken)
+    totals = np.cumsum([(0, 0, 0), *((x.gain, x.nanoseconds, x.bytes) for x in priced)], 0)
+    penalties = [
+        c.penalty(max(error - gain, 0), time + added) + np.log1p(bridges / size)
+        for gain, added, bridges in totals
+    ]
+    chosen = taken + priced[: np.argmin(penalties)]
+    return Rescaling(c).applied([scaled for choice in chosen for scaled in choice.spaces])
+
+
+def equalize_if_needed(c: Compilation) -> LoweredGraph:
+    """Leaves a model alone whose error no user would notice."""
+    return equalize(c) if c.estimated_error() > 3 * latency.UNNOTICED else c.graph
