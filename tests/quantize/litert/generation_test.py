@@ -83,6 +83,7 @@ class GenerationTest(tf.test.TestCase, parameterized.TestCase):
             (codes,) = runner(ids=part).values()
             self.assertGreater(sqnr(function(part), decode(port, codes)), decibels)
 
+    @pytest.mark.slow
     def test_a_prompt_of_any_length_starts_a_cache(self):
         model = decoders.Decoder(40)
         data = model.samples()
