@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from graph_transforms import control_flow
 from graph_transforms.constants import fold_constants
+from graph_transforms.control_flow import lists
 from graph_transforms.duplicates import merge_duplicates
 from graph_transforms.graph import Graph, Node, reachable
 from graph_transforms.shapes import infer
@@ -54,6 +55,9 @@ def simplify(draft: Draft, source: Source, *, may_be_frozen: bool) -> None:
     is_frozen = may_be_frozen and not any(node and node.op == "Placeholder" for node in read)
     results = weights.layer_results(graph) if is_frozen else ()
     fold(graph)
+    if any(map(lists.is_source, graph)):  # Folding may have shown their lengths, as of frames.
+        control_flow.unroll_loops(graph)
+        fold(graph)
     dead_code.drop_identities(graph)
     if is_frozen:
         weights.promote_weights(draft, results)
