@@ -167,7 +167,7 @@ def inspect(
     else:
         plan, tuning = make_plan(lowered, settings), ()
     values = {v.tensor: v.value for v in (*program.variables, *tuning)}
-    any_bounds = np.tile(np.float32([-1, 1]), (len(plan.ranges), 1))  # Sizes do not depend on them.
+    any_bounds = np.tile([-1.0, 1.0], (len(plan.ranges), 1))  # Sizes do not depend on them.
     shapes = [[n or (None if i else 1) for i, n in enumerate(x.shape)] for x in program.inputs]
     return _of_plan(plan, Executor(program, plan, values, any_bounds), shapes)
 
@@ -208,7 +208,7 @@ class _Sizes:
             self.tables += _TENSOR_BYTES + len(op.layer)
             if (value := self._constants.get(operand)) is None:
                 continue
-            bits = op.bits if value.dtype == "float32" and op.kernel != "FLOAT" else 32
+            bits: float = op.bits if value.dtype == "float32" and op.kernel != "FLOAT" else 32
             if op.activations.mode != "static":
                 bits = (
                     bits_per_weight(op, value.shape, self._target) if weights and slot == 1 else 32

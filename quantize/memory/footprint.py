@@ -50,7 +50,7 @@ class Footprint:
         return [*lines, str(self.vela)] if self.vela else lines
 
 
-def _is_hybrid(op: Operator) -> bool:
+def is_hybrid(op: Operator) -> bool:
     """Says whether an op has float activations and narrower weights, which tflite-micro refuses."""
     if op.code == "DEQUANTIZE":
         return op.reads("float16")
@@ -61,7 +61,7 @@ def _is_hybrid(op: Operator) -> bool:
 def footprint_of(graph: FileGraph, tensors: Sequence[Place] = ()) -> Footprint:
     """Measures a file at its default sizes. `tensors` is as for `Arena`."""
     macs = work.total_macs(graph.operators)
-    if any(map(_is_hybrid, graph.operators)):
+    if any(map(is_hybrid, graph.operators)):
         return Footprint(macs)
     arena = Arena(graph, tensors)
     live = Aliasing(graph, shares=OFFLINE_PLAN in graph.metadata).live_bytes().tolist()

@@ -8,8 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-
-import numpy as np
+import re
 
 from quantize.litert.operators import ABSENT, FileTensor, Operator
 
@@ -70,7 +69,6 @@ _UNLISTED = (16, 112)
 _MORE_IN_CMSIS = {"FULLY_CONNECTED": 32, "UNIDIRECTIONAL_SEQUENCE_LSTM": 320}
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
 REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL")
-_ITEM_BITS = {"int2": 2, "int4": 4, "bfloat16": 16, "string": 8, "resource": 32, "variant": 32}
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -83,7 +81,8 @@ def byte_size(tensor: FileTensor) -> int:
 
 @functools.lru_cache(4096)
 def _byte_size(shape: tuple[int, ...], dtype: str) -> int:
-    return -(-math.prod(shape) * (_ITEM_BITS.get(dtype) or np.dtype(dtype).itemsize * 8) // 8)
+    bits = re.search(r"\d+", dtype)  # A boolean takes a byte.
+    return -(-math.prod(shape) * (int(bits[0]) if bits else 8) // 8)
 
 
 def _scale_count(tensor: FileTensor) -> int:

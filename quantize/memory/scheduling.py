@@ -11,7 +11,7 @@ from quantize.errors import ExportError
 from quantize.litert import checking, flatbuffer
 from quantize.litert.operators import FileGraph
 from quantize.memory import fitting, vela, work
-from quantize.memory.footprint import Footprint, footprint_of
+from quantize.memory.footprint import Footprint, footprint_of, is_hybrid
 from quantize.targets.target import Target
 
 
@@ -40,6 +40,11 @@ def schedule(
                 "`batch_size` and `input_shapes`, and cut off any ops whose sizes depend on data."
             )
         return graph, Footprint(work.total_macs(graph.operators))
+    if max_arena is not None and any(map(is_hybrid, graph.operators)):
+        raise ExportError(
+            "max_arena is for tflite-micro, which cannot run float activations with narrower "
+            "weights. Prepare the model with activation_bits=8."
+        )
     if max_arena is None and not target.has_arena:
         return graph, footprint_of(graph)
     fitted = fitting.fit(graph, max_arena)

@@ -21,10 +21,10 @@ from quantize.memory.aliasing import Aliasing
 from quantize.memory.kernel_sets import KernelSet, aligned, byte_size
 
 _MAX_STAGE_OPS, _MAX_PARTS = 40, 64
-_COLUMNS = (2, 4)
+_COLUMNS, _THIN = (2, 4), 4  # A strip is thin below this many rows.
 _OP_BYTES = 200  # The records of a typical op, less its multipliers.
 _LIMIT_RATIO = 0.96  # Of each limit to the peak before it.
-_PATIENCE = 1.15  # The search ends once the records have swollen the arena by this much.
+_PATIENCE = 1.1  # The search ends once the records have swollen the arena by this much.
 # The price of doubling the work, as a multiple of the limit. Each gives a search of its own.
 _WORK_PRICES = (0.1, 1.0, 10.0)
 
@@ -64,9 +64,16 @@ class _Stage:
     most_parts: int
     part_bytes: int  # The least that each further part holds.
     trials: list[_Trial]  # By their parts. The first is a guess at the stage in one part.
-    finer: _Stage | None  # The same in more columns, for when no strips are thin enough.
+    finer: _Stage | None  # The same in more columns.
 
     def offer(self, limit: int) -> _Choice | None:
+        """Once strips are thin, their overlap is most of them, and columns may do better."""
+        choices = [self._own_offer(limit)]
+        if self.finer and (not choices[0] or choices[0].trial.parts > self.most_parts // _THIN):
+            choices.append(self.finer.offer(limit))
+        return min(filter(None, choices), key=lambda choice: choice.trial.held, default=None)
+
+    def _own_offer(self, limit: int) -> _Choice | None:
         """Returns the trial with the fewest parts within a limit, or a guess at a better one."""
         place = next((i for i, t in enumerate(self.trials) if t.operators and t.peak <= limit), 0)
         fitting, last = self.trials[place] if place else None, self.trials[place - 1]
@@ -76,7 +83,7 @@ class _Stage:
         if fitting and parts >= fitting.parts:
             return _Choice(self, fitting)
         if parts > self.most_parts:
-            return self.finer.offer(limit) if self.finer else None
+            return None
         held = max((parts - 1) * self.part_bytes, last.held * parts // last.parts)
         return _Choice(self, _Trial(parts, limit, held, last.work))
 
@@ -176,8 +183,11 @@ class _Search:
         )
         bisect.insort(stage.trials, trial, key=lambda trial: trial.parts)
 
-    def cheapest(self, limit: int, work_price: float) -> Candidate | None:
-        """Returns the cheapest way to keep the bytes in use within a limit, if there is one."""
+    def cheapest(self, limit: int, work_price: float, most_held: float) -> Candidate | None:
+        """Returns the cheapest way to keep the bytes in use within a limit.
+
+        Returns None if there is none, or if its further records would pass `most_held` bytes.
+        """
 
         def priced(stage: _Stage) -> tuple[float, _Choice | None]:
             if not (choice := stage.offer(limit)):
@@ -201,7 +211,7 @@ class _Search:
                         )
                 costs.append(cost)
                 paths.append(path)
-            if cost == math.inf:
+            if cost == math.inf or sum(trial.held for _, trial in path.values()) > most_held:
                 return None
             guesses = {
                 stage: choice for stage, choice in path.items() if not choice.trial.operators
@@ -226,8 +236,11 @@ def candidates(graph: FileGraph) -> list[Candidate]:
     for price in _WORK_PRICES:
         peak = least = int(search.live.max(initial=0))
         while peak:
-            candidate = search.cheapest(int(peak * _LIMIT_RATIO), price * peak / search.work)
-            if not candidate or candidate.bytes > _PATIENCE * least:
+            limit = int(peak * _LIMIT_RATIO)
+            candidate = search.cheapest(
+                limit, price * peak / search.work, _PATIENCE * least - limit
+            )
+            if not candidate:
                 break
             found[candidate.bytes, candidate.extra_work] = candidate
             peak, least = candidate.peak, min(least, candidate.bytes)

@@ -129,6 +129,14 @@ class BudgetTest(tf.test.TestCase, parameterized.TestCase):
                 quantize.export(prepared(target), path, **options)
         self.assertFalse(path.exists())
 
+    def test_a_dynamic_range_file_has_no_arena(self):
+        model = keras.Sequential([keras.Input((32,)), layers.Dense(64)])
+        qmodel = quantize.prepare(model, normal(4, 32), activation_bits="dynamic", effort="fast")
+        report = File.export(qmodel).report
+        self.assertEqual((report.arena_bytes, report.macs), (None, 32 * 64))
+        with self.assertRaisesRegex(quantize.ExportError, "cannot run float activations"):
+            File.export(qmodel, max_arena="least")
+
     def test_a_wrong_tiling_is_caught(self):
         def without_overlap(window, rows):
             return rows
