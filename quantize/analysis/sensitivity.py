@@ -24,6 +24,7 @@ from quantize.simulation.executor import Executor
 # idle on all, so this share of its gradient there still counts when channels are compared.
 _IDLE_SHARE = 0.1
 _MANY_PLACES = 16
+_TAIL = 0.4  # Of a tensor's peak. Clipping seldom goes further.
 
 
 def rounding_variance(span: float | np.ndarray, bits: int = 8) -> float | np.ndarray:
@@ -46,6 +47,8 @@ class Sensitivity:
         self.total: dict[Tensor, float] = collections.defaultdict(float)
         self.channels: dict[Tensor, np.ndarray] = {}
         self.powers: dict[Tensor, np.ndarray] = {}  # The mean square of what weights multiply.
+        # For the largest values: the squared effect of moving them, their number, and that of all.
+        self._tails: dict[Tensor, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
         self._uses: dict[tuple[Op, Tensor], float] = collections.defaultdict(float)
         self._random = np.random.default_rng(0)
         for number, (batch, executor.state) in enumerate(results.feeds):
@@ -58,6 +61,14 @@ class Sensitivity:
         if len(self._graph.readers[x]) == 1 or (is_deciding and x in self._results.tensors):
             return self.total[x]
         return self._uses[op, x]
+
+    def of_tail(self, x: Tensor) -> float:
+        """Returns how many times more an error costs in a tensor's largest values than in others.
+
+        A transformer's few huge values carry much of what it computes.
+        """
+        effect, count, size = self._tails.get(x, np.zeros(3))
+        return float(effect / (count + 1) / (self.total.get(x, 0) / (size + 1) + 1e-60))
 
     def of_weights(self, op: Op, weights: np.ndarray, bits: int, per_channel: bool = True) -> float:
         """Returns the error from rounding a layer's weights to the nearest level."""
@@ -120,6 +131,11 @@ class Sensitivity:
             self._uses[key] += squares.sum()
             return
         self.total[tensor] += squares.sum()
+        flat = value.reshape(-1)
+        tail = np.flatnonzero(np.abs(flat) > _TAIL * max(high, -low))
+        pushes = slope.reshape(-1)[tail] * np.sign(flat[tail])
+        effects = np.bincount(tail * samples // flat.size, np.nan_to_num(pushes))
+        self._tails[tensor] += effects @ effects, len(tail), flat.size
         squares += _IDLE_SHARE * (_column_squares(slope) - squares).clip(0)
         self.channels[tensor] = self.channels.get(tensor, 0) + squares
         if any(KERNELS[op.kernel].weights for op in self._graph.readers.get(tensor, ())):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -54,9 +54,17 @@ def tolerates_clipping(places: Sequence[Reading]) -> bool:
 
 
 def choose_bounds(
-    plan: Plan, summaries: Summaries, extremes: np.ndarray, settled: Collection[int], may_clip: bool
+    plan: Plan,
+    summaries: Summaries,
+    extremes: np.ndarray,
+    settled: Collection[int],
+    may_clip: bool,
+    tails: Mapping[int, float],
 ) -> np.ndarray:
-    """Returns new bounds for the 8-bit ranges, but for the `settled` and those without summaries."""
+    """Returns new bounds for the 8-bit ranges, but for the `settled` and those without summaries.
+
+    `tails` says how many times more an error costs in each range's largest values.
+    """
     bounds = extremes.copy()
     ranked = {plan.range_numbers.get(s.tensors[0].name) for s in plan.ops if s.kernel in _RANKING}
     routed = {plan.range_numbers.get(s.tensors[0].name) for s in plan.ops if s.kernel == "TOPK_V2"}
@@ -79,7 +87,7 @@ def choose_bounds(
             only = ops[0] if len(ops) == 1 else None
             effect = _effect(only) if only and only.kernel in _SATURATING else lambda x: x
             is_free = all(op and not _is_ranked(op, plan, ranked) for op in ops)
-            bounds[number] = _least_error(seen, effect, may_clip and is_free)
+            bounds[number] = _least_error(seen, effect, may_clip and is_free, tails.get(number, 1))
     return bounds
 
 
@@ -98,7 +106,7 @@ def _effect(op: Op) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def _least_error(
-    seen: Sequence[Summary], effect: Callable[[np.ndarray], np.ndarray], may_clip: bool
+    seen: Sequence[Summary], effect: Callable[[np.ndarray], np.ndarray], may_clip: bool, tail: float
 ) -> tuple[float, float]:
     """`effect` maps values to what their reader makes of them."""
     count = sum(s.total_rows * len(s.lows) for s in seen)
@@ -111,7 +119,7 @@ def _least_error(
     # Zero is a level, so zeros are not rounded.
     rounded = count * max(np.mean(slopes**2 * (probe != 0)), 1e-3)
     rounding = rounded * ((highs - lows[:, None]) / 255) ** 2 / 12
-    errors = CLIPPING_WEIGHT * (low_errors[:, None] + high_errors) + rounding
+    errors = CLIPPING_WEIGHT * max(tail, 1) * (low_errors[:, None] + high_errors) + rounding
     i, j = np.unravel_index(np.argmin(errors), errors.shape)
     return lows[i], highs[j]
 

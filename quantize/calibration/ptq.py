@@ -25,7 +25,13 @@ def clip_ranges(c: Compilation) -> Plan:
         if op.kernel == "QUANTIZE" and op.tensors[0].name in summaries:
             summaries[op.outputs[0].name] = summaries[op.tensors[0].name]
     settled = {plan.range_numbers[name] for name in c.input_ranges}
-    bounds = clipping.choose_bounds(plan, summaries, c.bounds, settled, c.samples.rare is None)
+    tails: dict[int, float] = {}
+    for x in plan.tensors:
+        if (number := plan.range_numbers.get(x.name)) is not None:
+            tails[number] = max(tails.get(number, 0), c.sensitivity.of_tail(x))
+    bounds = clipping.choose_bounds(
+        plan, summaries, c.bounds, settled, c.samples.rare is None, tails
+    )
     c.bounds = scale_limits.within_limits(plan, bounds, c.evaluate, scale_limits.MARGIN)
     return plan
 
