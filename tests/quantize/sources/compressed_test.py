@@ -33,7 +33,7 @@ class KerasQuantizedTest(tf.test.TestCase, parameterized.TestCase):
         keras.utils.set_random_seed(0)
         stack = [
             layers.Embedding(20, 16),
-            layers.EinsumDense("abc,edc->abde", (6, 2, 4), "relu", "de"),
+            layers.EinsumDense("abc,dce->abde", (6, 2, 4), "relu", "de"),
             layers.Flatten(),
             layers.Dense(4),
         ]
