@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +13,17 @@ from graph_transforms.graph import Graph
 from quantize.ir.program import Program
 from quantize.simulation import importing
 from quantize.simulation.executor import Batch, input_tensors, output_tensors
+
+
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """Some of the ops that TensorFlow fuses for oneDNN crash the process, as in BlazeFace."""
+    before = tf.config.optimizer.get_experimental_options().get("remapping")
+    tf.config.optimizer.set_experimental_options({"remapping": False})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"remapping": before})
 
 
 class FloatModel:
@@ -40,7 +52,8 @@ class FloatModel:
 
     def run(self, batch: Batch) -> list[tf.Tensor]:
         """Returns the outputs, and moves the state on."""
-        outputs = self._run([*map(tf.convert_to_tensor, (*batch, *self.state)), *self._weights])
+        with _unfused():
+            outputs = self._run([*map(tf.convert_to_tensor, (*batch, *self.state)), *self._weights])
         count = len(self._program.outputs)
         self.state = outputs[count:]
         return outputs[:count]

@@ -113,7 +113,7 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
         def network(x):
             return tf.reshape(tf.nn.relu(x), [tf.shape(x)[0], -1, tf.shape(x)[3] * 2])
 
-        self.check(network, "RELU", normal(8, *IMAGE))
+        self.check(network, "ADD", normal(8, *IMAGE))  # XNNPACK rectifies in a sum.
 
     @parameterized.parameters("litert", "tflite-micro")
     def test_upsampling_is_one_resize(self, target):
@@ -204,8 +204,10 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
         model, samples = table(np.float32([1, 30, 300]))
         file = self.check(model, samples=samples, decibels=30)
         self.assertEqual(file.types[file.graph.inputs[0]], "INT16")
-        with self.assertRaisesRegex(quantize.UnsupportedError, "Standardize"):
-            quantize.prepare(*table(np.float32([1e-3, 1, 1e4])))
+        with self.assertWarnsRegex(UserWarning, "more than 16 bits.*allow_float"):
+            qmodel = quantize.prepare(*table(np.float32([1e-3, 1, 1e4])))
+        with self.assertRaisesRegex(quantize.ExportError, "far from float"):
+            quantize.export(qmodel, f"{self.get_temp_dir()}/model.tflite")
 
     def test_narrow_feature_that_hardly_matters_stays_8_bits(self):
         samples = normal(64, 3) * np.float32([1e-3, 1, 1])

@@ -148,7 +148,10 @@ def sensitive(graph: LoweredGraph, spans: Mapping[str, float] | None = None) -> 
 
 def is_scaling(op: Op) -> bool:
     """Says whether an op is a scale and shift for each channel, written as a convolution."""
-    return op.kernel == "DEPTHWISE_CONV_2D" and op.expressions[0].op == "broadcast"
+    weights = op.expressions[0] if op.kernel == "DEPTHWISE_CONV_2D" else None
+    while weights and weights.op == "Mul":  # Equalization puts its factors in front.
+        weights = weights.args[1]
+    return weights is not None and weights.op == "broadcast"
 
 
 def overflowing(lowered: LoweredGraph, spans: Mapping[str, float]) -> list[Op]:

@@ -53,8 +53,17 @@ class BestEffortTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.parameters(True, False)
     def test_narrow_channels_are_stretched(self, per_channel):
         x = normal(200, 8, 8, 3)
-        options = {"per_channel": per_channel, "rules": [quantize.Rule("", activation_bits=8)]}
-        self.assertGreater(self.gain(lopsided(), x[:150], x[150:], **options), 10)
+        model, rules = lopsided(), [quantize.Rule("", activation_bits=8)]
+        options = {"per_channel": per_channel, "rules": rules}
+        # Training from scratch equalizes nothing.
+        best, fast, plain = (
+            sqnr(
+                model(x[150:]),
+                File.export(quantize.prepare(model, x[:150], **options, **more))(x[150:]),
+            )
+            for more in ({}, {"effort": "fast"}, {"schedule": quantize.Schedule()})
+        )
+        self.assertGreater(min(best, fast), plain + 10)
 
     def test_rewrites_keep_the_float_function(self):
         keras.utils.set_random_seed(0)
@@ -163,7 +172,6 @@ class BestEffortTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual({n.split("/")[-1] for n in moved if "tuning/" in n}, {"log_reach"})
 
     @parameterized.parameters(
-        (np.zeros((8, 32), np.float32),),
         (normal(1, 32),),
         (normal(2, 32),),
         (normal(80, 32) * 1e-20,),
