@@ -84,12 +84,11 @@ class RollingTest(tf.test.TestCase, parameterized.TestCase):
         for build in filter(runtimes.is_available, runtimes.BUILDS):
             self.assertGreater(sqnr(file(x), runtimes.run_on(build, file, x)), 38, build)
 
-    @parameterized.parameters("lstm", "both_ways")
-    def test_does_not_grow(self, name):
-        self.check(name, keras)
+    def test_does_not_grow(self):
+        self.check("lstm", keras)
 
     @parameterized.parameters(
-        *((name, keras) for name in NETWORKS if name not in ("lstm", "both_ways")),
+        *((name, keras) for name in NETWORKS if name != "lstm"),
         *((name, tf_keras) for name in NETWORKS if name != "custom"),
     )
     @pytest.mark.slow
@@ -97,6 +96,7 @@ class RollingTest(tf.test.TestCase, parameterized.TestCase):
         self.check(name, library)
 
     @parameterized.parameters(8, 16)
+    @pytest.mark.slow
     def test_litert_loop_gives_the_written_out_results(self, bits):
         def network(L, x):
             return L.SimpleRNN(6, return_sequences=True, go_backwards=True)(x)
