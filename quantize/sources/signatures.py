@@ -131,7 +131,7 @@ class _Joint:
         known = {function.signature.name for function in library.function}
         library.function.extend(f for f in added.library.function if f.signature.name not in known)
 
-        moved = {name: value.name for name, value in zip(named, graph.outputs)}
+        moved = {name: value.name.removesuffix(":0") for name, value in zip(named, graph.outputs)}
         self.losses += [moved[name] for name in source.losses]
         self.masks.update((len(self.outputs) + i, moved[m]) for i, m in source.masks.items())
         for joint, structures, own, structure in (

@@ -97,6 +97,13 @@ class GenerationTest(tf.test.TestCase, parameterized.TestCase):
             cache = decode(runner.get_output_details()["cache"], runner(ids=ids)["cache"])
             self.assertGreater(sqnr(model.prefill(ids), cache), 20)
 
+    def test_dynamic_range_needs_no_samples(self):
+        model = decoders.Decoder(6)
+        qmodel = quantize.prepare(model, signature=decoders.SIGNATURES, activation_bits="dynamic")
+        prefill = File.export(qmodel).interpreter().get_signature_runner("prefill")
+        ids = np.arange(6, dtype=np.int32)[None]
+        self.assertGreater(sqnr(model.prefill(ids), prefill(ids=ids)), 30)
+
     def test_grouped_queries_read_no_copies_of_their_keys(self):
         def attend(queries, keys):
             keys = ops.repeat(keys, 3, axis=2)
