@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from graph_transforms.graph import Node
+from quantize.analysis.waveforms import FOURIER_WEIGHTS
 from quantize.sources.expansions.expander import (
     Expander,
     constant,
@@ -31,7 +32,7 @@ def length(node: Node, size: int) -> int:
 def weights(matrix: np.ndarray) -> tf.Tensor:
     """The sine of a multiple of pi must be zero, or a channel's scale would be that of noise."""
     exact = np.where(np.abs(matrix) < 1e-10 * np.abs(matrix).max(), 0, matrix)
-    return tf.constant(exact, tf.float32, name="fourier_weights")
+    return tf.constant(exact, tf.float32, name=FOURIER_WEIGHTS)
 
 
 def product(x: tf.Tensor, matrix: np.ndarray) -> tf.Tensor:
