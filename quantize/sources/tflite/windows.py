@@ -15,6 +15,9 @@ from quantize.sources.tflite.translation import RESHAPES, Producers
 
 def restore(graph: FileGraph) -> list[Operator]:
     producers = {y: op for op in graph.operators for y in op.outputs}
+    for op in graph.operators:  # Cancelled transposes leave these.
+        if op.code == "IDENTITY" and not op.activation and op.inputs[0] in producers:
+            producers[op.outputs[0]] = producers[op.inputs[0]]
     rules = {"MAX_POOL_2D": _padded_pool, "BATCH_TO_SPACE_ND": _dilated}
     operators = []
     for op in graph.operators:

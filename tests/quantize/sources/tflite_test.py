@@ -239,6 +239,7 @@ class TfliteSourceTest(tf.test.TestCase, parameterized.TestCase):
         self.same_function(content, x[:1])
         report = quantize.export(quantize.prepare(content, x), self.path)
         self.assertEqual(report.ops["TRANSPOSE"], 1)
+        self.assertNotIn("PADV2", report.ops)
         self.assertGreater(self.sqnr(content, x), 20)
 
     @parameterized.named_parameters(
