@@ -10,8 +10,8 @@ import collections
 import dataclasses
 import functools
 import graphlib
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,7 +73,8 @@ def slice_ranges(op: Operator) -> list[range] | None:
     if op.code not in ("SLICE", "STRIDED_SLICE") or any(b.data is None for b in bounds):
         return None
     ranges = []
-    for axis, (size, begin, end, *step) in enumerate(zip(x.shape, *(b.data for b in bounds))):
+    entries: Iterable[Any] = zip(x.shape, *(np.asarray(b.data) for b in bounds))
+    for axis, (size, begin, end, *step) in enumerate(entries):
         has = {m: op.attrs.get(f"{m}_mask", 0) >> axis & 1 for m in ("begin", "end", "shrink_axis")}
         if op.code == "SLICE":
             kept = slice(begin, None if end < 0 else begin + end)
@@ -102,7 +103,8 @@ def with_scans(graph: FileGraph, min_steps: float = 0) -> FileGraph:
         operators = _needed(graph.outputs, producers)
     used = {*graph.outputs, *(x for op in operators for x in op.inputs)}
     for op in operators:
-        if scan := op.attrs.get("scan"):
+        if op.code == "SCAN":
+            scan = op.attrs["scan"]
             scan.results = {y: source for y, source in scan.results.items() if y in used}
             op.outputs = list(scan.results)
     return dataclasses.replace(graph, operators=operators)
@@ -157,7 +159,7 @@ def _row(x: FileTensor, op: Operator) -> tuple[FileTensor, int, int] | None:
     if op.code == "UNPACK":
         return op.inputs[0], op.attrs["axis"], op.outputs.index(x)
     if op.code == "SPLIT":
-        whole, axis = op.inputs[1], int(np.ravel(op.inputs[0].data)[0]) % len(x.shape)
+        whole, axis = op.inputs[1], np.asarray(op.inputs[0].data).item() % len(x.shape)
         return (whole, axis, op.outputs.index(x)) if x.shape[axis] == 1 else None
     ranges = enumerate(slice_ranges(op) or ())
     cut = [(axis, kept) for axis, kept in ranges if kept != range(op.inputs[0].shape[axis])]

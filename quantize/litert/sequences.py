@@ -37,7 +37,7 @@ def rewritten(
                 "stream_frames takes a model with one signature and no states of its own, at fixed "
                 "sizes. Give every size in batch_size and input_shapes, or leave stream_frames out."
             )
-        layers = {graph.simulated[y.name]: op.layer for y, op in reversed(plan.producers.items())}
+        layers = {graph.simulated[y.name]: op.layer for op in plan.ops[::-1] for y in op.outputs}
         streamed = streaming.stream(graph, frames, layers)
     form = streamed.graph if streamed else graph
     form = form if is_open else rolling.roll(form, TARGETS[plan.settings.target])
@@ -84,7 +84,7 @@ def _calls(
             *(x.take(places, 1, mode="clip") if is_cut else x for x, is_cut in pairs),
             *states,
         ]
-        calls.append((inputs, *runtime.run([dict(enumerate(inputs))], results)))
+        calls.append((inputs, runtime.run([dict(enumerate(inputs))], results)[0]))
         states = calls[-1][1][len(streamed.outputs) :]
     return calls
 

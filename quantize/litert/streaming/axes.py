@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def result_axis(op: Operator, axes: Mapping[FileTensor, int]) -> int | None:
         return axis + (joined <= axis) if op.code == "PACK" else None if joined == axis else axis
     if op.code == "GATHER" and list(axes) == op.inputs[1:] and not op.attrs["batch_dims"]:
         return axis + op.attrs["axis"]
-    parameters = [other.data for other in op.inputs if other is not x]
+    parameters: list[Any] = [other.data for other in op.inputs if other is not x]
     if any(parameter is None for parameter in parameters):
         return None
     if op.code in _OVER_LAST_AXIS:
