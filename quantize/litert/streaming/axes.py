@@ -43,7 +43,7 @@ def result_axis(op: Operator, axes: Mapping[FileTensor, int]) -> int | None:
     if op.code in ("UNPACK", "GATHER"):
         worked = [op.attrs["axis"] % len(x.shape)]
     elif op.code in (*REDUCING, "SPLIT", "SPLIT_V", "REVERSE_V2", "CUMSUM"):
-        worked = np.ravel(parameters[-1]) % len(x.shape)
+        worked = (np.ravel(parameters[-1]) % len(x.shape)).tolist()
     else:
         return None
     growth = (rank - len(x.shape)) // len(set(worked))  # For each axis that it works on.
