@@ -56,7 +56,7 @@ def make_grid(low: tf.Tensor, high: tf.Tensor, bits: Any, symmetric: Any = False
     low, high = tf.minimum(low, 0.0), tf.maximum(high, 0.0)
     is_symmetric = (np.asarray(bits) == 16) | symmetric
     levels = (2.0 ** np.asarray(bits) - 1).astype(np.float32)
-    half = (levels + 1) / 2
+    half = ((levels + 1) / 2).astype(np.float32)  # NumPy 1 makes a float64 of a scalar.
     # At 8 bits the lowest code counts too, so that a range made from its own ends stays as it is.
     peak = tf.maximum(-low * np.where(symmetric, 127 / 128, 1).astype(np.float32), high)
     span = tf.where(is_symmetric, peak * (levels / (half - 1)), high - low)
