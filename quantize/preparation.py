@@ -11,6 +11,7 @@ from graph_transforms.files import PathLike
 from graph_transforms.graph import Graph
 from quantize import pipeline, resuming, sources
 from quantize.analysis.batch_mixing import as_deployed
+from quantize.analysis.waveforms import with_louder_sounds
 from quantize.calibration import imported_ranges
 from quantize.calibration.screening import screen
 from quantize.data import Samples, collect
@@ -132,7 +133,7 @@ def calibrate(
 ) -> QuantizedModel:
     """Plans a graph, and sets its ranges from the samples. The best effort also tunes weights."""
     deployed = as_deployed(program, lowered)
-    samples = screen(deployed, lowered, samples)
+    samples = with_louder_sounds(lowered, screen(deployed, lowered, samples))
     if settings.has_float_activations:
         passes = pipeline.weight_passes_for(effort, from_scratch)
     else:
