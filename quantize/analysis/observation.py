@@ -134,7 +134,9 @@ def bounds_of(plan: Plan, extremes: Extremes) -> np.ndarray:
     """Returns the [ranges, 2] bounds that hold each range's tensors."""
     extremes = dict(extremes)
     for op in plan.ops:
-        if op.kernel == "QUANTIZE":
+        # A pass may leave its reshape undescribed, though a conversion of it needs a range.
+        is_new_reshape = op.kernel == "RESHAPE" and not any(extremes.get(op.outputs[0].name, ()))
+        if op.kernel == "QUANTIZE" or (is_new_reshape and op.tensors):
             extremes[op.outputs[0].name] = extremes.get(op.tensors[0].name, (0.0, 0.0))
     bounds = np.zeros((len(plan.ranges), 2), np.float32)
     for name, number in plan.range_numbers.items():

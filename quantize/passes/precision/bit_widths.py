@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
+from quantize.analysis.waveforms import is_transform
 from quantize.ir.expressions import Expr
 from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op, Tensor
@@ -103,6 +104,7 @@ def _with_widths(op: Op, bits: int, settings: Settings, rule: Rule) -> Op:
     if (
         is_exact
         or op.is_exact
+        or is_transform(op)
         or (weight_bits <= 4 and is_stored_wide and not target.compresses_weights)
     ):
         weight_bits = 8
