@@ -25,6 +25,9 @@ def clip_ranges(c: Compilation) -> Plan:
         if op.kernel == "QUANTIZE" and op.tensors[0].name in summaries:
             summaries[op.outputs[0].name] = summaries[op.tensors[0].name]
     settled = {plan.range_numbers[name] for name in c.input_ranges}
+    # An output that was computed at 16 bits keeps its headroom.
+    converted = (y for op in plan.ops if op.kernel == "QUANTIZE" for y in op.outputs)
+    settled |= {plan.range_numbers[y.name] for y in converted if plan.widened and y in plan.outputs}
     tails: dict[int, float] = {}
     for x in plan.tensors:
         if (number := plan.range_numbers.get(x.name)) is not None:

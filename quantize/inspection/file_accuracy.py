@@ -39,13 +39,14 @@ def measure_file(qmodel: QuantizedModel, content: bytes) -> Accuracy | None:
     rows = np.arange(count) * (count if qmodel.program.states else len(examples)) // count
     first = measured(examples.take(rows), examples.fitted)
     has_rare = examples.extremes is not None and examples.extremes.rare is not None
-    if not has_rare and not first.is_far(_CLEAR_MARGIN):
+    is_clear = not has_rare and not first.is_far(_CLEAR_MARGIN)
+    if is_clear and count < len(examples):
         return first
     # A few samples may show neither a rare class nor how far the results really vary.
     everything = examples if qmodel.program.states else examples.with_extremes()
     second = measured(everything, examples.fitted + len(everything) - len(examples))
     if not has_rare:
-        return second
+        return first if is_clear and not second.is_far() else second
     # The size of rare samples' values would hide the error on all the others.
     pairs = zip(first.outputs, second.outputs)
     outputs = [b if b.is_classifier or b.sqnr < a.sqnr else a for a, b in pairs]

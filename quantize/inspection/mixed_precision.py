@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import math
@@ -13,22 +12,20 @@ from typing import Any
 import numpy as np
 
 from quantize import progress
+from quantize.analysis.channels import weight_users
 from quantize.data import Collected, collect
 from quantize.errors import QuantizeError
-from quantize.inspection import comparison, overview, sensitivity
-from quantize.inspection.layers import Neighbours
-from quantize.inspection.paired_runs import PairedRun
+from quantize.inspection import comparison
 from quantize.inspection.remedies import rule_for
 from quantize.inspection.tflite import File
-from quantize.kernels import KERNELS
 from quantize.litert.building import build
-from quantize.preparation import prepare
-from quantize.settings import Rule, Rules, read_rules
+from quantize.passes.compilation import Compilation
+from quantize.passes.precision import solver
+from quantize.preparation import lower_program, prepare
+from quantize.settings import Rule, Rules, Settings, read_rules
 
 _NARROW, _WIDE = 4, 8
 _EVERY_LAYER = "."
-# Shares are estimates, so each layer is taken to cost at least this part of an even share.
-_LEAST_SHARE = 0.05
 _LEAST_TO_SPLIT = 24  # Samples.
 
 
@@ -38,7 +35,7 @@ class _Upgrade:
 
     layers: tuple[str, ...]
     bytes: int = 0
-    share: float = 0.0  # Of the error.
+    error: float = 0.0  # That it removes.
 
 
 class _Trial:
@@ -53,41 +50,42 @@ class _Trial:
             self._content = build(qmodel)[0]
 
     @functools.cached_property
-    def _pair(self) -> PairedRun:
-        return comparison.paired_run(self._qmodel, File(self._content), self._data)
+    def figures(self) -> comparison.Comparison:
+        return comparison.measure(
+            comparison.paired_run(self._qmodel, File(self._content), self._data)
+        )
 
     @functools.cached_property
-    def figures(self) -> comparison.Comparison:
-        return comparison.measure(self._pair)
+    def _float(self) -> Compilation:
+        """The model as lowered, on which the precision solver's estimates are made."""
+        samples, settings = (
+            self._data.fit_to(self.program.inputs, self.program.batch_size),
+            self._qmodel.plan.settings,
+        )
+        # Trials have rules of their own, which would leave the solver nothing to choose.
+        open_settings = Settings(
+            target=settings.target, per_channel=settings.per_channel, allow_float=True
+        )
+        program, graph = lower_program(
+            self.program, open_settings, [x.shape[1:] for x in samples.inputs]
+        )
+        return Compilation(graph, open_settings, program, samples)
 
     def weight_upgrades(self, fixed: Sequence[Rule]) -> list[_Upgrade]:
         """Returns the narrow weights, with those that cost the most for their size first."""
-        shares = collections.defaultdict[str, float](float)
-        for score in sensitivity.score_layers(self._pair)[0]:
-            shares[score.name] += score.share
-        readers = collections.defaultdict(list)
-        for op in self._qmodel.plan.ops:
-            is_fixed = any(rule.matches(name) for rule in fixed for name in op.nodes)
-            if KERNELS[op.kernel].weights and op.weights.bits == _NARROW and not is_fixed:
-                readers[op.inputs[1]].append(op.layer)
-        values = overview.stored_operands(self._qmodel.executor())
-        sizes = collections.Counter[tuple[str, ...]]()
-        for weights, layers in readers.items():
-            count = math.prod(values[weights].shape) if weights in values else 1
-            sizes[tuple(dict.fromkeys(layers))] += math.ceil(count * (_WIDE - _NARROW) / 8)
-
-        upgrades = [
-            _Upgrade(names, size, sum(map(shares.__getitem__, names)) + _LEAST_SHARE / len(sizes))
-            for names, size in sizes.items()
-        ]
-        return sorted(upgrades, key=lambda upgrade: -upgrade.share / upgrade.bytes)
+        c, upgrades = self._float, []
+        narrow = {op.layer for op in self._qmodel.plan.ops if op.weights.bits == _NARROW}
+        for weights, ops in weight_users(c.graph).items():
+            is_fixed = any(rule.matches(name) for rule in fixed for op in ops for name in op.nodes)
+            if ops[0].layer in narrow and not is_fixed:
+                size = math.ceil(math.prod(c.evaluate(weights).shape) * (_WIDE - _NARROW) / 8)
+                error = sum(c.weight_error(op, _NARROW) for op in ops)
+                upgrades.append(_Upgrade(tuple(dict.fromkeys(op.layer for op in ops)), size, error))
+        return sorted(upgrades, key=lambda upgrade: -upgrade.error / upgrade.bytes)
 
     def activation_upgrades(self) -> list[_Upgrade]:
-        """Returns each layer with its readers, with the costliest first."""
-        scores, sites = sensitivity.score_layers(self._pair)
-        neighbours = Neighbours(self._pair.lowered.ops)
-        ranked = sorted(zip(scores, sites), key=lambda pair: -pair[0].share)
-        return [_Upgrade(tuple(names)) for _, site in ranked if (names := neighbours.around(site))]
+        """Returns the layers in the order in which the precision solver would widen them."""
+        return [_Upgrade(layers) for layers in solver.widening_order(self._float)]
 
 
 def _rules(upgrades: Sequence[_Upgrade], others: int, **fields: Any) -> tuple[Rule, ...]:
@@ -123,9 +121,9 @@ class _Search:
         room = max_bytes - self.narrowest.bytes
         while True:
             # By worth alone, small layers could crowd out a large one that matters more.
-            by_share = sorted(self._upgrades, key=lambda upgrade: -upgrade.share)
-            choices = _fitting(self._upgrades, room), _fitting(by_share, room)
-            chosen = max(choices, key=lambda choice: sum(upgrade.share for upgrade in choice))
+            by_error = sorted(self._upgrades, key=lambda upgrade: -upgrade.error)
+            choices = _fitting(self._upgrades, room), _fitting(by_error, room)
+            chosen = max(choices, key=lambda choice: sum(upgrade.error for upgrade in choice))
             if not chosen:
                 return self.narrowest
             is_all = len(chosen) == len(self._upgrades)

@@ -137,6 +137,16 @@ def choose_input_precision(c: Compilation) -> Plan:
     return solver.adopted(min(solver.candidates(), key=solver.penalty).wide)
 
 
+def widening_order(c: Compilation) -> list[tuple[str, ...]]:
+    """Returns groups of layers, those first that remove the most error for their time."""
+    steps = itertools.pairwise(candidate.wide for candidate in _Solver(c).candidates())
+    added = (
+        [op.layer for op in c.graph.ops if op in after and op not in before]
+        for before, after in steps
+    )
+    return [tuple(dict.fromkeys(layers)) for layers in added if layers]
+
+
 class _Solver:
     def __init__(self, c: Compilation, trusts_weights: bool = True) -> None:
         self._c, self._graph, self._statistics = c, c.graph, c.statistics
