@@ -57,7 +57,7 @@ RECORDS = {
         "input_mean is_exact",
     ),
     "float_node": _record(FloatNode, "name op reason is_requested is_drawn_in"),
-    "range": _record(Range, "name bits fixed limits"),
+    "range": _record(Range, "name bits fixed limits symmetric"),
     "plan": _record(
         Plan,
         "ops inputs outputs states floats settings ranges range_numbers widened warning",
