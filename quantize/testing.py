@@ -36,8 +36,8 @@ def assert_matches_simulation(
 ) -> None:
     """Fails if an output of the file is, on average, over `max_steps` from what `qmodel` gives.
 
-    A step is 1/255 of an output's range at any width, 1/255 of the largest value for an output in
-    float, and 1/100 of the values for class numbers and masks.
+    A step is one level of an 8-bit output, and what that would be for a 16-bit one. It is 1/255 of
+    the largest value for an output in float, and 1/100 of the values for class numbers and masks.
     """
     program = qmodel.program
     samples = collect(data, max_samples, keeps_extremes=False).fit_to(
@@ -46,8 +46,10 @@ def assert_matches_simulation(
     pair = PairedRun(program, qmodel.plan, tflite.File(path), samples, qmodel.executor())
     for score, tensor in zip(comparison.measure(pair).outputs, pair.outputs):
         stored = pair.file.before_dequantize(tensor)
-        if stored.is_quantized:
-            steps = score.mean_gap / (float(stored.scale[0]) * 2 ** (tflite.bits_of(stored) - 8))
+        if stored.is_quantized and tflite.bits_of(stored) == 8:
+            steps = score.mean_gap / float(stored.scale[0])
+        elif stored.is_quantized:  # Its range has headroom.
+            steps = score.mean_gap * 255 / (2 * score.peak or 1)
         elif tflite.is_float(stored):
             steps = score.mean_gap * 255 / (score.peak or 1)
         else:

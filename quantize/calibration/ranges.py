@@ -17,9 +17,8 @@ from quantize.passes import scale_limits
 from quantize.passes.compilation import Compilation
 
 MAX_HEADROOM = 16  # Audio that is 4 times as loud has 16 times the power.
-_WIDE_BUDGET = (
-    1e-5  # The error that all headroom at 16 bits may add: 50 dB, under the weights' own.
-)
+# The error that all headroom at 16 bits may add: 50 dB, under the weights' own.
+_WIDE_BUDGET = 1e-5
 # A score that had to be computed at 16 bits, such as an anomaly's, can pass its highest value on
 # the samples by this much, if it keeps 30 dB.
 _SCORE_HEADROOM, _SCORE_BUDGET = 3, 1e-3
@@ -67,13 +66,16 @@ def _spare(c: Compilation, plan: Plan, bounds: np.ndarray) -> dict[int, float]:
         if not any(op and KERNELS[op.kernel].interpolates for _, op in readers)
         and not clipping.ends_at_one(bounds[number])
     }
-    wide = [number for number in places if plan.ranges[number].bits == 16]
+    # A table's pole is cut off at the end of its result's range.
+    tables = (op for op in plan.ops if KERNELS[op.kernel].interpolates)
+    poles = {plan.range_numbers.get(op.outputs[0].name) for op in tables}
+    wide = [number for number in places if plan.ranges[number].bits == 16 and number not in poles]
     if not wide:
         return {}
-    slopes = collections.defaultdict(float)
+    slopes: dict[int | None, float] = collections.defaultdict(float)
     for tensor, slope in c.sensitivity.total.items():
-        number = plan.range_numbers.get(tensor.name)
-        slopes[number] = max(slopes[number], slope)
+        owner = plan.range_numbers.get(tensor.name)
+        slopes[owner] = max(slopes[owner], slope)
     factors = {}
     for number in (number for number in wide if number in slopes):
         error = slopes[number] * (np.abs(bounds[number]).max() / 2**15) ** 2 / 12

@@ -119,6 +119,9 @@ def _set_outputs(graph: FileGraph, names: Sequence[str], dtypes: Sequence[str | 
     for i, (inner, name, dtype) in enumerate(zip(graph.outputs, names, dtypes)):
         if outer := _outer(inner, name, dtype):
             code = "QUANTIZE" if outer.is_quantized else "DEQUANTIZE"
+            if inner.data is not None:  # XNNPACK computes nothing if it converts a constant output.
+                constant, inner = inner, inner.like(f"{name}/copy", data=None)
+                graph.operators += copying(constant, inner)
             graph.operators.append(Operator(code, [inner], [outer]))
             graph.outputs[i] = outer
         elif inner.data is not None or inner in (*graph.inputs, *graph.outputs[:i]):

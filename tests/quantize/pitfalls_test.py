@@ -141,7 +141,8 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
         model = chain(L.Dense(3, use_bias=False), shape=(4096,))
         samples = np.sign(model.weights[0].numpy().T).repeat(2, 0)  # The largest sums there are.
         file = self.check(model, samples=samples, activation_bits=16, target="tflite-micro")
-        self.assertEqual(file.types[file.graph.operators[0].inputs[2]], "INT64")
+        dense = file.graph.operators[file.ops.index("FULLY_CONNECTED")]
+        self.assertEqual(file.types[dense.inputs[2]], "INT64")
         self.assertGreater(sqnr(model(samples), devices.run_on_micro(file, samples)), 40)
 
     def test_training_starts_from_the_calibrated_model(self):
