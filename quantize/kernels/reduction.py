@@ -114,7 +114,13 @@ def _width_of_sum(op: Op) -> int | None:
 
 
 def _reducer(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    return lambda x, axes, keep_dims: op(x, axes, keepdims=keep_dims)
+    def compute(x: tf.Tensor, axes: Any, keep_dims: bool) -> tf.Tensor:
+        if (x.shape.rank or 0) > 5:  # TensorFlow's gradient cannot broadcast over so many runs.
+            for axis in tf.unstack(axes)[1:]:
+                x = op(x, axis, keepdims=True)
+        return op(x, axes, keepdims=keep_dims)
+
+    return compute
 
 
 _SUMS = {

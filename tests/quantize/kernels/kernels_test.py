@@ -87,8 +87,8 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
             else:
                 self.assertLess(steps_apart(file, actual, wanted), 0.25)
 
-    @pytest.mark.slow
     @parameterized.product(name=list(CASES), bits=[8, 16])
+    @pytest.mark.slow
     def test_older_litert(self, name, bits):
         file = default_file(name)[0] if bits == 8 else exported(name, activation_bits=16)[1]
         samples = CASES[name].samples()
@@ -111,8 +111,8 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
     def test_ethos_u(self, name):
         self.assertRunsOnNpu(name, "ethos-u")
 
-    @pytest.mark.slow
     @parameterized.named_parameters(NAMED)
+    @pytest.mark.slow
     def test_ethos_u85(self, name):
         self.assertRunsOnNpu(name, "ethos-u85")
 

@@ -93,8 +93,8 @@ class LegalizeTest(tf.test.TestCase, parameterized.TestCase):
             runtimes.BUILDS, FORMS["dense"], target="tflite-micro", per_channel=False
         )
 
-    @pytest.mark.slow
     @parameterized.product(name=list(FORMS), bits=[8, 16])
+    @pytest.mark.slow
     def test_older_litert(self, name, bits):
         self.assertRightOn(runtimes.WHEELS, FORMS[name], activation_bits=bits)
 
