@@ -69,3 +69,20 @@ def _length(root: Node, b: Builder) -> Claim | None:
         return magnitude(b, length, math.sqrt(least))
 
     return Claim([*(value.node for value in total.inputs), total, guard, root], lower)
+
+
+@recognises("Add|AddV2|Maximum")
+def _guarded_length(root: Node, b: Builder) -> Claim | None:
+    """With a tiny constant after it, the root alone would pass for a function of one tensor."""
+    length = root.inputs[0].node
+    if length.op != "Sqrt" or (least := uniform(root.inputs[1])) is None:
+        return None
+    if root.output().shape != length.output().shape or (inner := _length(length, b)) is None:
+        return None
+
+    def lower(_: Node, b: Builder) -> Tensor:
+        y = inner.lower(length, b)
+        assert isinstance(y, Tensor)
+        return b.emit("MAXIMUM" if root.op == "Maximum" else "ADD", y, least)
+
+    return Claim([*inner.nodes, root], lower)

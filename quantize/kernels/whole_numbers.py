@@ -40,8 +40,7 @@ def _cast_of_rounding(root: Node, b: Builder) -> Claim | None:
         dtype = node.attr("DstT").name if b.target.has_int64 else "int32"
         return b.emit("CAST", b.tensor(node.inputs[0]), dtype=dtype, to=dtype)
 
-    source = root.inputs[0].node
-    is_index = rounds_to_indices(source, b) and source not in b.region.taken
+    is_index = rounds_to_indices(root.inputs[0].node, b)
     return Claim([root], lower) if is_index and _makes_indices(root) else None
 
 

@@ -68,15 +68,17 @@ def _spectrum(c: Compilation, log: Op) -> _Spectrum:
     producers = c.graph.producers
 
     def back(x: Tensor, kernels: Sequence[str]) -> tuple[Tensor, list[Op]]:
-        """Goes past moves, and past these kernels where their other operand is one number."""
+        """Goes past moves, and past these kernels where any other operand is one number."""
         op = producers.get(x)
-        is_scalar = op and op.kernel in kernels and len(op.expressions) == 1
-        if op and (_is_move(op) or (is_scalar and np.size(c.evaluate(op.expressions[0])) == 1)):
+        is_unary = op and op.kernel in kernels and len(op.tensors) == 1
+        if op and (
+            _is_move(op) or (is_unary and all(np.size(c.evaluate(v)) == 1 for v in op.expressions))
+        ):
             first, ops = back(op.tensors[0], kernels)
             return first, [*ops, op]
         return x, []
 
-    x, after = back(log.tensors[0], ("ADD", "MUL", "MAXIMUM"))
+    x, after = back(log.tensors[0], ("ADD", "MUL", "MAXIMUM", "RELU"))
     filters, before = None, list[Op]()
     if x in producers and producers[x].kernel == "FULLY_CONNECTED":
         filters = producers[x]
@@ -102,7 +104,9 @@ def _apply(c: Compilation, ops: Sequence[Op], x: np.ndarray) -> np.ndarray:
     y = tf.constant(x, tf.float32)
     for op in ops:
         if not _is_move(op):
-            operands = (y if v in op.tensors else tf.squeeze(c.evaluate(v)) for v in op.inputs)
+            operands = (
+                y if isinstance(v, Tensor) else tf.squeeze(c.evaluate(v)) for v in op.inputs
+            )
             (y,) = compute(op, list(operands))
     return y.numpy()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,7 @@ from graph_transforms.graph import Node, Value
 from quantize.sources.expansions import fourier
 from quantize.sources.expansions.expander import Expander, rules, sizes
 
-Part = tf.Tensor | None  # None stands for zeros, which cost no op.
+Part: TypeAlias = tf.Tensor | None  # None stands for zeros, which cost no op.
 Pair = tuple[Part, Part]
 
 

@@ -45,7 +45,9 @@ def _waves(rows: int, columns: int, period: int) -> np.ndarray:
     return np.exp(-2j * np.pi * np.outer(np.arange(rows), np.arange(columns)) / period)
 
 
-def _complex_product(parts: Parts, matrix: np.ndarray, swaps: bool = False) -> Parts:
+def _complex_product(
+    parts: Parts, matrix: np.ndarray, swaps: bool = False
+) -> tuple[tf.Tensor, tf.Tensor]:
     """With `swaps`, it acts on the last axis but one, and the last two trade places."""
     x, imaginary = parts
     if imaginary is not None:

@@ -12,11 +12,7 @@ from graph_transforms.patterns import Pattern
 from quantize.sources.expansions.expander import Expander, fit_last_axis, known, rules, sizes
 
 # Where the signal's length is open, so is the number of frames.
-_OPEN_PLACES = Pattern(
-    "AddV2",
-    Pattern("Reshape", Pattern("Mul", Pattern("Range", "first", "_", "delta"), "hop"), "_"),
-    "row",
-)
+_OPEN_PLACES = Pattern("AddV2", Pattern("Reshape", "starts", "_"), "row")
 
 
 class Frames(NamedTuple):
@@ -34,8 +30,11 @@ def _first_places(indices: Value) -> np.ndarray | None:
     """Returns a gather's indices, or their first two rows if their number is open."""
     if (match := _OPEN_PLACES.match(indices)) is None:
         return indices.constant
-    first, delta, hop, row = (match[name].constant for name in ("first", "delta", "hop", "row"))
-    is_known = first == 0 and delta == 1 and hop is not None and row is not None
+    starts, row, hop = match["starts"].node, match["row"].constant, np.array(1)
+    if starts.op == "Mul" and (factor := starts.inputs[1].constant) is not None:
+        starts, hop = starts.inputs[0].node, factor
+    is_count = starts.op == "Range" and [x.constant for x in starts.inputs[::2]] == [0, 1]
+    is_known = is_count and row is not None and row.shape[:-1] == (1,) and not hop.ndim
     return np.arange(2)[:, None] * hop + row if is_known else None
 
 

@@ -84,7 +84,7 @@ def _fits(rows: int, y: Value) -> bool:
 
 def _starting_map(transform: Node, e: Expander) -> _Map | None:
     """Returns the map from as far before a transform as is linear, if its matrix is small."""
-    x, steps = transform.output(), []
+    x, steps = transform.output(), list[Step]()
     while x.node.op != "StridedSlice" and (found := _step(x.node, e)):
         x, steps = found[0], [found[1], *steps]
     size = known(e.shape(x)[-1])

@@ -75,8 +75,9 @@ def _restores_places(node: Node, pool: Node, e: Expander) -> bool:
     many ways, so this runs them."""
     x, updates = pool.inputs[0], node.inputs[1]
     rng = np.random.default_rng(0)
-    shape = [e.shape(x)[0] or 2, *e.shape(x)[1:]]
-    feeds = {x: rng.permutation(math.prod(shape)).reshape(shape).astype(np.float32) + 1}
+    shape = [e.shape(x)[0] or 2, *map(known, e.shape(x)[1:])]
+    distinct = rng.permutation(math.prod(shape)).reshape(shape).astype(np.float32) + 1
+    feeds: dict[Value, np.ndarray] = {x: distinct}
     for entry in reachable([node], lambda n: [] if n is pool else n.producers):
         if entry.op == "Placeholder" and entry.output() not in feeds:  # Only shapes may matter.
             whole = [size or shape[0] for size in e.shape(entry.output())]
@@ -88,7 +89,7 @@ def _restores_places(node: Node, pool: Node, e: Expander) -> bool:
         )
     except (GraphError, ValueError):
         return False
-    return np.array_equal(result.ravel(), (feeds[x] * np.isin(feeds[x], maxima)).ravel())
+    return np.array_equal(result.ravel(), (distinct * np.isin(distinct, maxima)).ravel())
 
 
 def _unpool(node: Node, e: Expander) -> None:

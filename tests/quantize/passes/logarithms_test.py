@@ -1,5 +1,6 @@
-"""Logarithms of spectra that span more than a 16-bit square does, and sounds louder than the samples."""
+"""Spectra that span more than a 16-bit square does, and sounds louder than the samples."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -25,6 +26,15 @@ def magnitude_bands(x):
     return 2 * tf.math.log(tf.maximum(magnitudes(x) @ FILTERS, 1e-9))
 
 
+def guarded_bins(x):
+    return tf.math.log(magnitudes(x) + 1e-5)
+
+
+def keras_bands(x):
+    layer = keras.layers.MelSpectrogram(64, 32, num_mel_bins=8, top_db=200.0)
+    return layer(x) * (np.log(10) / 10)
+
+
 def power_bins(x):
     z = tf.signal.stft(x, 64, 32)
     return tf.math.log(tf.square(tf.math.real(z)) + tf.square(tf.math.imag(z)) + 1e-9)
@@ -42,7 +52,11 @@ class LogarithmsTest(tf.test.TestCase, parameterized.TestCase):
 
     @pytest.mark.slow
     @parameterized.parameters(
-        (power_bands, "litert"), (magnitude_bands, "tflite-micro"), (power_bins, "litert")
+        (power_bands, "litert"),
+        (magnitude_bands, "tflite-micro"),
+        (power_bins, "litert"),
+        (guarded_bins, "ethos-u"),
+        (keras_bands, "litert"),
     )
     def test_other_spellings(self, function, target):
         self.check_quiet_sounds(function, target)
