@@ -13,9 +13,10 @@ from graph_transforms import attributes, signatures
 from quantize.sources import custom_ops
 from quantize.sources.source import Source
 
-_OTHER_FLOATS = (tf.float16, tf.bfloat16, tf.float64)
-_OTHER_ENUMS = frozenset(dtype.as_datatype_enum for dtype in _OTHER_FLOATS)
-_FLOAT32 = tf.float32.as_datatype_enum
+_PLAIN = {
+    other.as_datatype_enum: (tf.complex64 if other.is_complex else tf.float32).as_datatype_enum
+    for other in (tf.float16, tf.bfloat16, tf.float64, tf.complex128)
+}
 
 
 def make_plain(source: Source) -> Source:
@@ -28,8 +29,8 @@ def make_plain(source: Source) -> Source:
             function.ClearField(field)
         for argument in (*function.signature.input_arg, *function.signature.output_arg):
             argument.ClearField("handle_data")
-            if argument.type in _OTHER_ENUMS:
-                argument.type = _FLOAT32
+            if argument.type in _PLAIN:
+                argument.type = _PLAIN[argument.type]
         for node in function.node_def:
             _make_node_plain(node)
     variables = {
@@ -50,11 +51,12 @@ def _make_node_plain(node: Any) -> None:
         attr = attrs[name]
         if name.startswith("_"):
             del attrs[name]
-        elif attr.type in _OTHER_ENUMS:
-            attr.type = _FLOAT32
+        elif attr.type in _PLAIN:
+            attr.type = _PLAIN[attr.type]
         elif (kind := attr.WhichOneof("value")) == "list":
             for index, dtype in enumerate(attr.list.type):
-                if dtype in _OTHER_ENUMS:
-                    attr.list.type[index] = _FLOAT32
-        elif kind == "tensor" and attr.tensor.dtype in _OTHER_ENUMS:
-            attr.CopyFrom(attributes.encode(attributes.decode(attr).astype(np.float32)))
+                if dtype in _PLAIN:
+                    attr.list.type[index] = _PLAIN[dtype]
+        elif kind == "tensor" and attr.tensor.dtype in _PLAIN:
+            plain = tf.as_dtype(_PLAIN[attr.tensor.dtype]).as_numpy_dtype
+            attr.CopyFrom(attributes.encode(attributes.decode(attr).astype(plain)))

@@ -43,7 +43,7 @@ def promote_weights(draft: Draft, results: Container[Node]) -> None:
     """
     graph = draft.graph
     in_layers = reachable(
-        (node for node in graph if node.op in _KERNEL_SLOTS),
+        (node for node in graph if node.op in _KERNEL_SLOTS and not _moves_data(node)),
         lambda node: [n for n in node.consumers if n.op in _WITHIN_A_LAYER or is_fake_quant(n)],
     )
     copies: dict[tuple[tuple[int, ...], bytes], Node] = {}
@@ -70,6 +70,11 @@ def promote_weights(draft: Draft, results: Container[Node]) -> None:
         draft.variables[node.name] = Variable(node.name, node.name, np.array(value), True)
         copies[key] = node
     graph.prune()
+
+
+def _moves_data(node: Node) -> bool:
+    """Says whether a gather reads no table. After framing comes a window, which is not learned."""
+    return node.op.startswith("Gather") and node.inputs[0].node.op == "Reshape"
 
 
 def is_fake_quant(node: Node) -> bool:
