@@ -118,7 +118,8 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
 
     def test_every_row_has_a_case(self):
         written = {op for name in CASES for op in default_file(name)[0].ops}
-        written.update(exported("log", target="ethos-u")[1].ops)  # Older LiteRT needs a table.
+        for name in ("log", "hard_swish", "relu", "relu6"):  # LiteRT gets these in other forms.
+            written.update(exported(name, target="ethos-u")[1].ops)
         # These write other operators, or none, and the float ones are tested with the islands.
         unwritten = {"IDENTITY", "FAKE_QUANT", "LOOKUP", "FROM_INTEGER", "SQUEEZE", "EXPAND_DIMS"}
         floating = {name for name in KERNELS if "FLOAT" in name or not KERNELS[name].bits} | {
