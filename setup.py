@@ -4,7 +4,7 @@ import setuptools
 
 setuptools.setup(
     name="tf-graph-quantize",
-    version="0.2.0",
+    version="0.3.0",
     description="Any TensorFlow model in, a full-integer .tflite out.",
     long_description=pathlib.Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -22,6 +22,7 @@ setuptools.setup(
         "ai-edge-litert>=2.4.1",
         "charset-normalizer",
         "flatbuffers",
+        "h5py",
         "jinja2",
         "keras>=3.10",
         "matplotlib",

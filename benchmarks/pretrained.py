@@ -101,8 +101,8 @@ def measure(name: str, networks: dict[str, Any], values: flags.FlagValues) -> No
     for (tool, content), times in zip(files.items(), latencies(list(files.values()), 1)):
         found = exact if tool == "float" else predictions(content, x)
         print(
-            f"| {name} | {tool} | {np.mean(found == classes):.1%} | {np.mean(found != exact):.1%} | "
-            f"{1e3 * statistics.median(times):.2f} | {len(content):,} | {seconds[tool]:.1f} |",
+            f"| {name} | {tool} | {np.mean(found == classes):.1%} | {np.mean(found != exact):.1%} "
+            f"| {1e3 * statistics.median(times):.2f} | {len(content):,} | {seconds[tool]:.1f} |",
             flush=True,
         )
 

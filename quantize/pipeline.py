@@ -61,6 +61,14 @@ FAST = (
     Pass(tied_tables.look_up_in_weights),
     _LSQ,
 )
+_TUNE = (
+    *_WEIGHT_SCALES,
+    _SPARE,
+    Pass(logit_centring.centre_logits),
+    Pass(ranges.min_max_ranges),
+    Pass(ptq.clip_ranges),
+    Pass(ptq.fit_layers),
+)
 BEST = (
     *_SIMPLIFY,
     Pass(input_ranges.choose_input_ranges),
@@ -70,14 +78,6 @@ BEST = (
     Pass(lambda c: solver.choose_and_tune(c, _TUNE)),
     Pass(tied_tables.look_up_in_weights),
     _LSQ,
-)
-_TUNE = (
-    *_WEIGHT_SCALES,
-    _SPARE,
-    Pass(logit_centring.centre_logits),
-    Pass(ranges.min_max_ranges),
-    Pass(ptq.clip_ranges),
-    Pass(ptq.fit_layers),
 )
 # Initial weights say little of the final ones, and trained ranges suit the ops as they are.
 FROM_SCRATCH = (

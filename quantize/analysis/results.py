@@ -146,7 +146,8 @@ class Results:
             if tensor in found:
                 found[tensor].append(np.asarray(value))
 
-        for batch, executor.state in self.feeds:
+        for batch, state in self.feeds:
+            executor.state = list(state)
             executor.run(batch, keep)
         executor.forget_weights()
         return list(found.values())
@@ -187,4 +188,4 @@ class Results:
                 )
         if len({tuple(map(len, batches)) for batches in found}) > 1:
             found = [[x.mean(keepdims=True) for x in batches] for batches in found]
-        return np.sum([np.concatenate(batches) for batches in found] or [[0.0]], 0)
+        return np.sum([np.concatenate(batches) for batches in found] or [np.zeros(1)], 0)

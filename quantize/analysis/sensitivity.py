@@ -51,8 +51,9 @@ class Sensitivity:
         self._tails: dict[Tensor, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
         self._uses: dict[tuple[Op, Tensor], float] = collections.defaultdict(float)
         self._random = np.random.default_rng(0)
-        for number, (batch, executor.state) in enumerate(results.feeds):
-            self._add(executor, number, batch)
+        for number, (batch, state) in enumerate(results.feeds):
+            executor.state = list(state)
+            self._add(executor, number, list(batch))
         executor.forget_weights()
 
     def of_use(self, op: Op, x: Tensor) -> float:
@@ -108,7 +109,8 @@ class Sensitivity:
             size = np.float32(1 / math.sqrt(max(sum(x.size for x in batches), 1)))
             seeds.append(tf.constant(self._random.choice([-size, size], reading.shape)))
         gradients = tape.gradient(readings, [*values.values(), *copies.values()], seeds)
-        for key, gradient in zip([*values, *copies], gradients):
+        keys: list[Tensor | tuple[Op, Tensor]] = [*values, *copies]
+        for key, gradient in zip(keys, gradients):
             tensor = key if isinstance(key, Tensor) else key[1]
             if gradient is not None and (array := np.asarray(memoryview(values[tensor]))).size:
                 self._record(key, tensor, array, np.asarray(tf.convert_to_tensor(gradient)))

@@ -1,4 +1,4 @@
-"""The passes of post-training quantization that follow the plan: clipping, GPTQ, bias correction."""
+"""The passes of post-training quantization after the plan: clipping, GPTQ, bias correction."""
 
 from __future__ import annotations
 

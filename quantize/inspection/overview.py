@@ -30,8 +30,8 @@ from quantize.litert.operators import FileTensor, Operator
 from quantize.litert.stored_weights import bits_per_weight
 from quantize.memory.footprint import Footprint, footprint_of_file
 from quantize.memory.forecast import forecast
+from quantize.passes.compilation import Compilation
 from quantize.passes.lowering.lower import float_lines
-from quantize.passes.planning import make_plan
 from quantize.preparation import lower_program
 from quantize.settings import Rules, Settings, read_rules
 from quantize.simulation.executor import Executor
@@ -165,7 +165,7 @@ def inspect(
     if settings.has_float_activations:
         plan, _, tuning = pipeline.without_data(program, lowered, settings)
     else:
-        plan, tuning = make_plan(lowered, settings), ()
+        plan, tuning = Compilation(lowered, settings).run(pipeline.INSPECT).plan, ()
     values = {v.tensor: v.value for v in (*program.variables, *tuning)}
     any_bounds = np.tile([-1.0, 1.0], (len(plan.ranges), 1))  # Sizes do not depend on them.
     shapes = [[n or (None if i else 1) for i, n in enumerate(x.shape)] for x in program.inputs]

@@ -171,8 +171,8 @@ def reduce(
         return b.reshape(
             y, [1 if i in axes else n for i, n in enumerate(sizes) if keep_dims or i in kept]
         )
-    if KERNELS[kernel].combines and x.is_real and (kept := _in_stages(b, kernel, x, axes)):
-        return kept if keep_dims else layout.squeeze(b, kept, axes)
+    if KERNELS[kernel].combines and x.is_real and (staged := _in_stages(b, kernel, x, axes)):
+        return staged if keep_dims else layout.squeeze(b, staged, axes)
     return b.emit(kernel, x, vector(axes), shape=shape, keep_dims=keep_dims)
 
 

@@ -35,7 +35,7 @@ from quantize.storage.files import save_atomically
 PLAN_KEY = "quantization_plan"
 NO_PLAN = (
     "These weights carry no plan, so they cannot be loaded or given to `resume`. If release 0.2 or "
-    "earlier saved them, load them with release 0.2 and call `save`: the changelog has the commands."
+    "earlier saved them, load them with release 0.2 and call `save`, as the changelog shows."
 )
 _MAX_STRETCH = 8.0  # Learning moves a range by a factor of 3,000 at most.
 

@@ -151,6 +151,7 @@ def _float_weights(layer: Any) -> dict[str, Any]:
         scale = scale.reshape([n if axis in kept else 1 for axis, n in zip(kernel, codes.shape)])
     weights = {f"_{name}": codes / scale}
     if is_untied:
-        reverse = np.float32(layer.reverse_embeddings) / np.float32(layer.reverse_embeddings_scale)
+        reverse = np.asarray(layer.reverse_embeddings, np.float32)
+        reverse = reverse / np.asarray(layer.reverse_embeddings_scale, np.float32)
         weights["reverse_embeddings"] = reverse
     return weights

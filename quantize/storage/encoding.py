@@ -1,7 +1,7 @@
 """Programs and plans as JSON, under a format version.
 
-Every record of `ir/schema.py` is one row of a table, and is referred to by its number, so what is shared in
-memory is shared in the file. A row leaves out the fields that are at their defaults.
+Every record of `ir/schema.py` is one row of a table, and is referred to by its number, so what is
+shared in memory is shared in the file. A row leaves out the fields that are at their defaults.
 """
 
 from __future__ import annotations

@@ -74,7 +74,9 @@ class DocsTest(tf.test.TestCase):
         values = [flags.FlagValues() for _ in cli._COMMANDS]
         for command, own in zip(cli._COMMANDS.values(), values):
             command.define(own)
-        described = set(re.findall(r"--(?:no)?([a-z]\w+)", read("docs/commands.md"))) - {"help"}
+        described = set(re.findall(r"--(?:no(?!rm))?([a-z]\w+)", read("docs/commands.md"))) - {
+            "help"
+        }
         self.assertEqual(described, {name for own in values for name in own})
 
     def test_every_transform_is_described(self):

@@ -141,7 +141,7 @@ class PitfallTest(tf.test.TestCase, parameterized.TestCase):
         model = chain(L.Dense(3, use_bias=False), shape=(4096,))
         samples = np.sign(model.weights[0].numpy().T).repeat(2, 0)  # The largest sums there are.
         file = self.check(model, samples=samples, activation_bits=16, target="tflite-micro")
-        dense = file.graph.operators[file.ops.index("FULLY_CONNECTED")]
+        (dense,) = (op for op, code in zip(file.graph.operators, file.ops) if code != "RESHAPE")
         self.assertEqual(file.types[dense.inputs[2]], "INT64")
         self.assertGreater(sqnr(model(samples), devices.run_on_micro(file, samples)), 40)
 

@@ -35,7 +35,9 @@ class Rescaling:
         for space, factors in spaces:
             self._rescale(space, factors)
         for op, factors in self._excitations.items():
-            self._bridge((excitation(op) or ())[1], [op], factors, is_exit=False)
+            operands = excitation(op)
+            assert operands
+            self._bridge(operands[1], [op], factors, is_exit=False)
         forms = {old: [*self._before[old], *self._form(old)] for old in self._ops}
         return self._c.graph.replaced(forms if spaces else {})
 

@@ -155,7 +155,9 @@ class Search:
 
     def _excitation_terms(self, op: Op) -> list[Term]:
         """The gate is rounded again, with the product's factors over the value's."""
-        x, gate = excitation(op) or ()
+        operands = excitation(op)
+        assert operands
+        x, gate = operands
         if gate not in self._sensitivity.channels:
             return []
         ends, factors = self._summaries[gate.name].foreseen().T, self._factors_of(x)

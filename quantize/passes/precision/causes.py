@@ -46,6 +46,6 @@ def describe(c: Compilation, wide: Collection[Any], error: float) -> str:
         return ""
     op = max(causes, key=errors.__getitem__)
     return (
-        f"The model is far from float: on the samples, its error is {error**0.5:.0%} of its results' "
-        f"spread. The error arises at {op.layer!r}, {causes[op]}."
+        f"The model is far from float: on the samples, its error is {error**0.5:.0%} of its "
+        f"results' spread. The error arises at {op.layer!r}, {causes[op]}."
     )

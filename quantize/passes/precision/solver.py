@@ -300,7 +300,7 @@ class _Solver:
         return make_plan(graph, self._c.settings, units, observation.spans(extremes)), extremes
 
     def simulated_error(self, candidate: Candidate) -> float:
-        """Weights get 8 bits here, so that how narrow they are has no bearing on the activations."""
+        """Weights get 8 bits here, so that narrow ones have no bearing on the activations."""
         c, (plan, extremes) = self._c, self._planned(candidate.wide)
         plan = plan.replaced(
             {op: [op.with_weights(bits=8)] for op in plan.ops if op.weights.bits < 8}
