@@ -165,6 +165,13 @@ def traced(function, inputs):
     return tf.function(function, input_signature=specs, autograph=False)
 
 
+def run(program, inputs):
+    graph = Graph(program.graph_def, [port.tensor for port in program.outputs])
+    feeds = {graph.value(port.tensor): x for port, x in zip(program.inputs, inputs)}
+    feeds |= {graph.value(v.tensor): v.value for v in program.variables}
+    return evaluate(graph, graph.outputs, feeds)
+
+
 def named(names):
     return parameterized.named_parameters((name, *CASES[name]) for name in names)
 
@@ -173,12 +180,20 @@ class ExpansionsTest(tf.test.TestCase, parameterized.TestCase):
     @named(CASES)
     def test_float_graph_computes_the_same(self, function, inputs):
         program = load(traced(function, inputs))
-        graph = Graph(program.graph_def, [port.tensor for port in program.outputs])
-        feeds = {graph.value(port.tensor): x[:5] for port, x in zip(program.inputs, inputs)}
-        feeds |= {graph.value(v.tensor): v.value for v in program.variables}
-        (actual,) = evaluate(graph, graph.outputs, feeds)
+        actual = run(program, [x[:5] for x in inputs])
         self.assertGreater(sqnr(function(*(x[:5] for x in inputs)), actual), 90)
-        self.assertFalse([n.op for n in graph if "FFT" in n.op or "Complex" in n.op])
+        self.assertFalse(
+            [n.op for n in program.graph_def.node if "FFT" in n.op or "Complex" in n.op]
+        )
+
+    @parameterized.parameters((None, 32), (None, 48), (1200, 48))
+    def test_a_short_stft_is_a_convolution(self, length, hop):
+        def function(x):
+            return tf.abs(tf.signal.stft(tf.cast(x, tf.float64), 64, hop))
+
+        program = load(tf.function(function, input_signature=[tf.TensorSpec((None, length))]))
+        self.assertEqual([node.op for node in program.graph_def.node].count("Conv2D"), 2)
+        self.assertGreater(sqnr(function(SOUND), run(program, [SOUND])), 90)
 
     def check_file(self, function, inputs, target):
         qmodel = quantize.prepare(
@@ -198,11 +213,12 @@ class ExpansionsTest(tf.test.TestCase, parameterized.TestCase):
         self.check_file(function, inputs, "litert")
 
     @pytest.mark.slow
-    @named(name for name in CASES if name not in QUICK)
+    @named(name for name in NOT_ON_MICRO if name not in QUICK)
     def test_other_files(self, function, inputs):
         self.check_file(function, inputs, "litert")
 
     @pytest.mark.slow
     @named(name for name in CASES if name not in NOT_ON_MICRO)
     def test_on_micro(self, function, inputs):
+        """Export checks each of these files in LiteRT too."""
         self.check_file(function, inputs, "tflite-micro")
