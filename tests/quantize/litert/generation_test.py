@@ -66,8 +66,8 @@ class GenerationTest(tf.test.TestCase, parameterized.TestCase):
             logits.append(decode(ports[2]["logits"], after["logits"]))
         self.assertGreater(sqnr(model.logits(ids)[:, 280:], logits), decibels)
 
-    @pytest.mark.slow
     @parameterized.parameters((False, 8, 40, 15), (True, "dynamic", 2048, 25))
+    @pytest.mark.slow
     def test_the_length_stays_open(self, rotary, activation_bits, limit, decibels):
         model, specs = decoders.Decoder(40, rotary), [tf.TensorSpec((None, None), tf.int32)]
         ids = np.random.default_rng(0).integers(64, size=(32, 40), dtype=np.int32)
@@ -123,8 +123,8 @@ class GenerationTest(tf.test.TestCase, parameterized.TestCase):
         wanted = [model.decode(*sample)["logits"] for sample in zip(*data)]
         self.assertGreater(sqnr(wanted, file(*data)[0]), 18)
 
-    @pytest.mark.slow
     @parameterized.parameters(("litert", runtimes.WHEELS), ("tflite-micro", runtimes.BUILDS))
+    @pytest.mark.slow
     def test_a_step_runs_on_every_runtime(self, target, names):
         model = decoders.Decoder(12, rotary=True)
         data = list(model.samples()["decode"].values())
