@@ -176,6 +176,9 @@ class Search:
             gates.scale_channels(b, x, literal(1.0))
             like = x if x in space.exits else readers[0].outputs[0]
             choice.nanoseconds += self.latency.of_all(b.ops, values=sizes[like.name])
+            # XNNPACK runs `x * f(x)` as one table, until a bridge gives `f` another input.
+            products = (op for f in readers for op in self._c.graph.after(f) if x in op.tensors)
+            choice.nanoseconds += is_delegated * self.latency.of_all(products)
         count = len(forms) + len(space.entries) + len(space.exits)
         choice.bytes += count * (_BRIDGE_BYTES + _CHANNEL_BYTES * space.channels)
 
