@@ -24,6 +24,7 @@ from quantize.passes import (
     float_activations,
     logarithms,
     logit_centring,
+    mask_offsets,
     planning,
     shared_norms,
     tied_tables,
@@ -34,6 +35,7 @@ from quantize.settings import Settings
 
 _TIE = Pass(tied_tables.tie_tables)
 _SIMPLIFY = (
+    Pass(mask_offsets.factor_masks, EVERYTHING),
     Pass(floats.keep_float_beyond_16_bits, EVERYTHING),
     Pass(logarithms.compose_logarithms, EVERYTHING),
     _TIE,
