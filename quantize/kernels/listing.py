@@ -26,6 +26,8 @@ function of one tensor becomes a LOOKUP, a table of its 256 results. It may also
 
 {looked_up}
 
+[Fourier transforms, complex numbers and computed indices](audio.md) become these ops first.
+
 Ops that read only weights and shapes are computed at export, whatever they are. `prepare` lists
 everything else in one error; see [float islands](targets.md#float-islands).
 

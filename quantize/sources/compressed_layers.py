@@ -151,7 +151,6 @@ def _float_weights(layer: Any) -> dict[str, Any]:
         scale = scale.reshape([n if axis in kept else 1 for axis, n in zip(kernel, codes.shape)])
     weights = {f"_{name}": codes / scale}
     if is_untied:
-        reverse = np.asarray(layer.reverse_embeddings, np.float32)
-        reverse = reverse / np.asarray(layer.reverse_embeddings_scale, np.float32)
-        weights["reverse_embeddings"] = reverse
+        parts = layer.reverse_embeddings, layer.reverse_embeddings_scale
+        weights["reverse_embeddings"] = np.divide(*(np.asarray(x, np.float32) for x in parts))
     return weights

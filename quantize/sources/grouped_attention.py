@@ -59,7 +59,8 @@ def _equation(node: Node, slot: int) -> tuple[list[str], str] | None:
     if "." in "".join(terms) or list(map(len, terms)) != [left, right]:
         return None
     if _untransposed(value := node.inputs[slot]) is not value:
-        terms[slot] = "".join(terms[slot][i] for i in np.argsort(value.node.inputs[1].constant))
+        order = np.argsort(np.asarray(value.node.inputs[1].constant))
+        terms[slot] = "".join(terms[slot][i] for i in order)
     return terms, result
 
 

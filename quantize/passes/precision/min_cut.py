@@ -62,7 +62,8 @@ class Labelling(Generic[Unit]):
         hard = fixed + self._implied
         data = np.concatenate([np.ceil(capacities), np.full(len(hard), _CAPACITY)]).astype(np.int32)
         size = len(self._numbers) + 2
-        graph = sparse.csr_array((data, np.int32([*self._edges, *hard]).T), (size, size))
+        ends = np.array([*self._edges, *hard], np.int32).T
+        graph = sparse.csr_array((data, ends), (size, size))
         residual = graph - csgraph.maximum_flow(graph, _WIDE, _NARROW).flow
         reached = set(csgraph.breadth_first_order(residual > 0, _WIDE, return_predecessors=False))
         return frozenset(u for u, n in self._numbers.items() if self._fixed.get(u, n in reached))
