@@ -119,7 +119,9 @@ def _fit(
     y = function(x)
     # Below this the samples show nothing, or the model's own floor has taken over.
     is_used = (y - at_zero) * np.sign(y[-1] - at_zero) > 1e-3 * np.ptp(y)
-    if not np.isfinite(y).all() or not is_used.any() or most < _RATIO**4 * x[is_used][0]:
+    slopes = np.abs(np.diff(y))
+    knee = x[np.argmax(slopes > slopes.max() / 2)]  # Below it, the function is nearly linear.
+    if not np.isfinite(y).all() or not is_used.any() or most < _RATIO**3 * knee:
         raise Declined("one table covers its range")
     x, y = x[is_used], y[is_used]
     thresholds = most / _RATIO ** np.arange(math.log(most / x[0], _RATIO) + 1)

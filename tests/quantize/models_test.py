@@ -3,6 +3,7 @@
 import hypothesis
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from ai_edge_litert.interpreter import OpResolverType
@@ -49,10 +50,12 @@ class ModelTest(tf.test.TestCase, parameterized.TestCase):
         file = File.export(qmodel)
         self.assertNotEqual(before.content, file.content)
         self.assertFullyInteger(file)
-        self.assertLess(steps_apart(file, file(*inputs), qmodel(unlisted(inputs))), 0.5)
+        limit = 1 if "INT16" in file.types else 0.5  # 16-bit tables are within two of their steps.
+        self.assertLess(steps_apart(file, file(*inputs), qmodel(unlisted(inputs))), limit)
         self.assertGreater(sqnr(wanted, file(*inputs)), 15)
 
     @parameterized.parameters(*CHAOTIC)
+    @pytest.mark.slow
     def test_deep_zoo_model_trains_and_exports(self, name):
         model, inputs = built(name, 8)
         qmodel = quantize.prepare(model, inputs, effort="fast")
@@ -73,6 +76,7 @@ class ModelTest(tf.test.TestCase, parameterized.TestCase):
             self.assertLess(steps_apart(file, runtimes.run_on(build, file, *inputs), wanted), 0.5)
 
     @parameterized.parameters(*CHAOTIC)
+    @pytest.mark.slow
     def test_deep_zoo_model_runs_in_tflite_micro(self, name):
         model, (images,) = built(name, 4)
         file = File.export(quantize.prepare(model, images, target="tflite-micro", effort="fast"))
@@ -81,11 +85,19 @@ class ModelTest(tf.test.TestCase, parameterized.TestCase):
             actual = runtimes.run_on(build, file, images[:1])
             self.assertAllClose(actual, devices.run_on_micro(file, images[:1]), msg=build)
 
-    @parameterized.parameters(*NO_GATHER, *CHAOTIC)
-    def test_zoo_model_runs_wholly_on_ethos_u(self, name):
+    def assertRunsOnEthosU(self, name):
         model, inputs = built(name, 4)
         file = File.export(quantize.prepare(model, inputs, target="ethos-u", effort="fast"))
         self.assertEmpty(devices.ops_left_on_cpu(file))
+
+    @parameterized.parameters(*NO_GATHER)
+    def test_zoo_model_runs_wholly_on_ethos_u(self, name):
+        self.assertRunsOnEthosU(name)
+
+    @parameterized.parameters(*CHAOTIC)
+    @pytest.mark.slow
+    def test_deep_zoo_model_runs_wholly_on_ethos_u(self, name):
+        self.assertRunsOnEthosU(name)
 
     def test_ethos_u_refuses_an_embedding_by_name(self):
         with self.assertRaisesRegex(quantize.UnsupportedError, "embedding.*GATHER"):
@@ -102,6 +114,7 @@ class ModelTest(tf.test.TestCase, parameterized.TestCase):
         ("VGG16", 32),
         ("Xception", 71),
     )
+    @pytest.mark.slow
     def test_application_exports(self, name, size):
         keras.utils.set_random_seed(0)
         model = getattr(keras.applications, name)(

@@ -87,6 +87,12 @@ _DEFECTS = (
         lambda op: not 2 <= len(op.outputs[0].shape) <= (4 if op.is_per_channel else 2),
         "dense_on_rows",
     ),
+    Defect(
+        "an 8-bit sigmoid or tanh saturates at zero if its input's scale is 8 or more",
+        names("LOGISTIC TANH"),
+        lambda op: not op.is_wide and op.inputs[0].is_quantized and op.inputs[0].scale[0] >= 7.5,
+        "table_lookup",
+    ),
     Defect("most operators take at most four axes", None, has_many_axes, "fewer_axes"),
     Defect(
         "ESP-NN aborts on a grouped convolution, and CMSIS-NN is right only at 8 bits",

@@ -93,9 +93,11 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
         file = default_file(name)[0] if bits == 8 else exported(name, activation_bits=16)[1]
         samples = CASES[name].samples()
         wanted = CASES[name].function(*map(tf.constant, samples))
-        least = min(sqnr(wanted, file(*samples)) - 2, 45)
-        self.assertEqual(file.report.min_runtime_version, "2.14.0")
-        for wheel in runtimes.available(self, runtimes.WHEELS):
+        # Older releases place a bilinear resize's samples more coarsely.
+        least = min(sqnr(wanted, file(*samples)) - (4 if name == "resize_odd" else 2), 45)
+        is_new = (name, bits) == ("cache_write", 16)
+        self.assertEqual(file.report.min_runtime_version, "2.20.0" if is_new else "2.14.0")
+        for wheel in runtimes.available(self, runtimes.WHEELS[2 if is_new else 0 :]):
             self.assertGreater(sqnr(wanted, runtimes.run_on(wheel, file, *samples)), least, wheel)
 
     def assertRunsOnNpu(self, name, target):

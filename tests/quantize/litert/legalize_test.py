@@ -88,6 +88,15 @@ class LegalizeTest(tf.test.TestCase, parameterized.TestCase):
             runtimes.BUILDS, FORMS[name], target="tflite-micro", activation_bits=bits
         )
 
+    @parameterized.parameters((tf.sigmoid,), (tf.tanh,))
+    def test_coarse_input_of_a_gate_on_tflite_micro(self, gate):
+        x = np.float32([[-1200, 0, 1200, 600], [1200, 0, -1200, 0]])
+        options = {"target": "tflite-micro", "rules": [{"pattern": "", "activation_bits": 8}]}
+        file = File.export(
+            quantize.prepare(lambda x: tf.concat([gate(x), x / 1200], 1), x, **options)
+        )
+        self.assertAllClose(devices.run_on_micro(file, x)[0][:, :4], gate(x), atol=0.02)
+
     def test_dense_with_one_scale_on_tflite_micro(self):
         self.assertRightOn(
             runtimes.BUILDS, FORMS["dense"], target="tflite-micro", per_channel=False

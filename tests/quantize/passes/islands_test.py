@@ -225,7 +225,7 @@ class FrontAndBackEndTest(tf.test.TestCase):
             path, clips, feeds={"decoded_sample_data:1": 16000}, allow_float=True, **ends
         )
         file = File.export(qmodel)
-        self.assertEqual(file.ops[:3], ["CUSTOM", "CUSTOM", "QUANTIZE"])
+        self.assertNotIn("CUSTOM", file.ops)
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
             feeds = {"decoded_sample_data:0": clips[0], "decoded_sample_data:1": 16000}

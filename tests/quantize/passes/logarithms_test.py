@@ -50,7 +50,6 @@ class LogarithmsTest(tf.test.TestCase, parameterized.TestCase):
     def test_quiet_sounds_keep_their_bands(self):
         self.check_quiet_sounds(power_bands, "tflite-micro")
 
-    @pytest.mark.slow
     @parameterized.parameters(
         (power_bands, "litert"),
         (magnitude_bands, "tflite-micro"),
@@ -58,6 +57,7 @@ class LogarithmsTest(tf.test.TestCase, parameterized.TestCase):
         (guarded_bins, "ethos-u"),
         (keras_bands, "litert"),
     )
+    @pytest.mark.slow
     def test_other_spellings(self, function, target):
         self.check_quiet_sounds(function, target)
 
