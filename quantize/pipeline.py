@@ -45,7 +45,10 @@ _SIMPLIFY = (
     Pass(fast_forms.compose_slow_layers, EVERYTHING),
     Pass(decomposition.decompose, EVERYTHING),
 )
-_COMPOSE = Pass(fast_forms.compose_hard_swishes, SENSITIVITY)
+_COMPOSE = (
+    Pass(fast_forms.compose_prelus, EVERYTHING),
+    Pass(fast_forms.compose_hard_swishes, SENSITIVITY),
+)
 _WEIGHT_SCALES = (
     Pass(lambda c: imported_ranges.keep_weight_grids(c.program, c.plan)),
     Pass(lambda c: weight_bits.share_even_scales(c.plan, c.evaluate)),
@@ -56,7 +59,7 @@ _LSQ = Pass(lambda c: weight_bits.learn_scales(c.plan, c.tuning))
 FAST = (
     *_SIMPLIFY,
     Pass(equalization.equalize_if_needed, SENSITIVITY),
-    _COMPOSE,
+    *_COMPOSE,
     Pass(solver.choose_precision),
     *_WEIGHT_SCALES,
     Pass(ranges.min_max_ranges),
@@ -76,7 +79,7 @@ BEST = (
     Pass(input_ranges.choose_input_ranges),
     Pass(shared_norms.share_folded_norms),
     Pass(equalization.equalize, SENSITIVITY),
-    _COMPOSE,
+    *_COMPOSE,
     Pass(lambda c: solver.choose_and_tune(c, _TUNE)),
     Pass(tied_tables.look_up_in_weights),
     _LSQ,

@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from quantize.analysis import latency
 from quantize.ir.builder import Declined, Rewrite
 from quantize.ir.expressions import call, literal
 from quantize.ir.graph import LoweredGraph, Replacements
@@ -106,5 +107,23 @@ def compose_hard_swishes(c: Compilation) -> LoweredGraph:
         form = gates.gate_form(op)
         c.statistics.describe_gate(form, (0.0, 1.0))
         return form
+
+    return c.rewritten(composed)
+
+
+def compose_prelus(c: Compilation) -> LoweredGraph:
+    """Comes after equalization, whose factors pass through the op while it is whole."""
+
+    def composed(op: Op) -> list[Op] | None:
+        if op.kernel != "PRELU" or len(op.tensors) != 1 or not _is_delegated(c, op):
+            return None
+        b, (x,), (slope,) = Rewrite(op, "sides"), op.tensors, op.expressions
+        below = b.emit("MUL", b.emit("MINIMUM", x, 0.0), slope)
+        b.emit("ADD", b.emit("MAXIMUM", x, 0.0), below)
+        times = latency.Latency(c.settings.target, c.statistics.sizes, c.evaluate)
+        saved = times.of(op) - times.of_all(b.ops, values=c.statistics.sizes[x.name])
+        if saved < latency.CALL_NANOSECONDS:
+            raise Declined("it is too small for its time to show")
+        return b.finished()
 
     return c.rewritten(composed)

@@ -24,6 +24,12 @@ class FastFormsTest(tf.test.TestCase, parameterized.TestCase):
         file = self.exported(L.Conv2D(8, 1, activation="hard_swish"), target=target)
         self.assertEqual("HARD_SWISH" in file.ops, is_whole)
 
+    @parameterized.parameters((32, False), (2, True))
+    def test_prelu(self, channels, is_whole):
+        slopes = keras.initializers.RandomUniform(-0.5, 1.5, seed=0)
+        layers = L.Conv2D(channels, 1), L.PReLU(slopes, shared_axes=[1, 2]), L.Conv2D(4, 1)
+        self.assertEqual("PRELU" in self.exported(*layers).ops, is_whole)
+
     @parameterized.parameters(((7, 7), 4), ((9, 3), 4), ((1, 31), 2), ((5, 5), 1))
     def test_large_depthwise_window_is_split(self, window, count):
         file = self.exported(L.DepthwiseConv2D(window, padding="same", activation="relu"))
