@@ -65,8 +65,8 @@ def make_work(contender: str, name: str, count: int, path: pathlib.Path) -> Call
 
     if contender == "export":
         qmodel = prepare(model, images[:4], effort="fast")
-        return lambda: export(qmodel, path)
-    return lambda: export(prepare(model, images, effort=contender), path)
+        return lambda: export(qmodel, path, allow_inaccurate=True)
+    return lambda: export(prepare(model, images, effort=contender), path, allow_inaccurate=True)
 
 
 def serve(options: argparse.Namespace) -> None:

@@ -97,7 +97,7 @@ def compare(name: str, threads: int, effort: str) -> str:
     zoo.settle(model, inputs)
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "model.tflite")
-        quantize.export(quantize.prepare(model, inputs, effort=effort), path)
+        quantize.export(quantize.prepare(model, inputs, effort=effort), path, allow_inaccurate=True)
         ours = path.read_bytes()
     try:
         theirs = None if name in NOT_CONVERTIBLE else converter_file(model, inputs)

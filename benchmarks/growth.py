@@ -68,7 +68,7 @@ def time_paths(name: str, size: int, folder: pathlib.Path) -> dict[str, float]:
     timed("inspect", lambda: quantize.inspect(model))
     timed("prepare, fast", lambda: quantize.prepare(model, x, effort="fast"))
     qmodel = timed("prepare, best", lambda: quantize.prepare(model, x))
-    report = timed("export", lambda: quantize.export(qmodel, file))
+    report = timed("export", lambda: quantize.export(qmodel, file, allow_inaccurate=True))
     timed("first predict", lambda: qmodel.predict(x, verbose=0))
     timed("predict", lambda: qmodel.predict(x, verbose=0))
     comparison = timed("compare", lambda: quantize.compare(model, file, x))
