@@ -22,7 +22,6 @@ setuptools.setup(
         "ai-edge-litert>=2.4.1",
         "charset-normalizer",
         "flatbuffers",
-        "h5py",
         "jinja2",
         "keras>=3.10",
         "matplotlib",

@@ -58,6 +58,7 @@ def keras_names():
         np.savez(name, x=x, y=y)
     qmodel = quantize.prepare(model, x, effort="fast")
     qmodel.compile("sgd", "sparse_categorical_crossentropy")
+    qmodel.save_weights("q.weights.h5")
     return {
         **dict.fromkeys(["x", "x_train", "x_test", "x_validation", "samples", "data"], x),
         **dict.fromkeys(["y", "y_train", "y_test"], y),

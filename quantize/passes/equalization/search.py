@@ -220,7 +220,8 @@ class Search:
         settings, rule = self._c.settings, self._c.settings.rule_for(*op.nodes)
         weights = np.asarray(self._c.evaluate(op.expressions[0]))
         taps = weights.reshape(-1, *weights.shape[-2:])
-        variance = rounding_variance(2.0, rule.weight_bits or settings.weight_bits) * len(taps)
+        # Factors that favoured narrower weights, which GPTQ mends, would cost 16-bit activations.
+        variance = rounding_variance(2.0) * len(taps)
         per_channel = settings.per_channel if rule.per_channel is None else rule.per_channel
         # Error feedback cancels about half.
         return np.maximum(taps.max(0), -taps.min(0)), float(variance) / 2, per_channel

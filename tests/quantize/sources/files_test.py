@@ -284,7 +284,7 @@ class FrozenGraphTest(Case):
     def test_shapes_come_from_the_user_or_the_data(self):
         with tf.Graph().as_default() as graph:
             tf.nn.relu(v1.placeholder(tf.float32, name="x"), "y")
-        path = tf.io.write_graph(graph, str(self.folder), "graph.pbtxt")
+        (path := self.folder / "graph.pbtxt").write_text(str(graph.as_graph_def()))
         with self.assertRaisesRegex(ModelError, "graph.pbtxt.*`input_shapes`"):
             load(path)
         self.assertEqual(load(path, data_specs=spec(3)).inputs[0].shape, (None, 3))

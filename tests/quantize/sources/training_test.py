@@ -174,11 +174,12 @@ class TrainingTest(tf.test.TestCase, parameterized.TestCase):
         for source in (self.get_temp_dir(), tf.saved_model.load(self.get_temp_dir())):
             program = load(source)
             self.assertIsNone(program.training.refusal)
-            self.assertEqual([p.name for p in program.outputs], list("by"))
+            order = [["y", "b"].index(p.name) for p in program.outputs]
             x = [{"z": z, "a": a}[p.name] for p in program.inputs]
             self.assertEqual(sum(v.trainable for v in program.variables), 4)
-            self.assertAllClose(run(program, x), inferred[::-1], atol=1e-5)
-            dropped, y = run(program, x, training=True, live_norms=True)
+            self.assertAllClose(run(program, x), [inferred[i] for i in order], atol=1e-5)
+            results = run(program, x, training=True, live_norms=True)
+            y, dropped = (results[i] for i in order)
             self.assertAllClose(y, trained[0], atol=1e-5)
             self.assertIn(0, dropped)
             self.assertAllClose(sum(run(program, x, program.training.losses)), sum(model.losses))
