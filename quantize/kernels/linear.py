@@ -22,8 +22,8 @@ from quantize.kernels.table import Clipping, Weights, row
 RESCALE = {"combines": "product", "ratios": (2.0**-31, 256.0)}
 # More products of two 8-bit codes could wrap a 32-bit sum.
 MAX_PRODUCTS = 2**15
-# Weights are rounded so that their sum cannot wrap. In a longer one, that would cost them bits.
-MAX_DENSE_INPUTS = 2**18
+# Weights are rounded so that their sum cannot wrap, and ESP-NN counts the inputs in 16 bits.
+MAX_DENSE_INPUTS = 2**16 - 1
 MASKED = -5e3  # Before a softmax, values below this are a mask's. The usual one is -1e9.
 MILD_MASK = -500.0  # Those below this may be, where a gap parts them from the rest.
 

@@ -65,6 +65,13 @@ def _broadcast(b: FileBuilder, x: FileTensor, old: Shape, new: Shape) -> FileTen
 
 
 @rewrite
+def operands_written_out(b: FileBuilder, op: Operator) -> None:
+    whole = op.outputs[0].signature
+    inputs = (_broadcast(b, x, _aligned(x, len(whole)), whole) for x in op.inputs)
+    b.repeat(op, [b.reshape(x, whole) for x in inputs], *op.outputs)
+
+
+@rewrite
 def broadcast_by_tiling(b: FileBuilder, op: Operator) -> None:
     x, (y,) = op.inputs[0], op.outputs
     shape = fixed(_aligned(x, len(y.shape)))

@@ -71,11 +71,9 @@ _DEFECTS = (
         "fewer_axes",
     ),
     Defect(
-        "arithmetic of more than 8 bits aborts if it broadcasts over five axes",
+        "arithmetic that XNNPACK does not take aborts if it broadcasts over five axes",
         names("ADD SUB MUL"),
-        lambda op: (
-            has_many_axes(op) and op.inputs[0].shape != op.inputs[1].shape and not op.reads("int8")
-        ),
+        lambda op: has_many_axes(op) and op.inputs[0].shape != op.inputs[1].shape,
         "fewer_axes",
         fixed_in="1.0.1",
     ),

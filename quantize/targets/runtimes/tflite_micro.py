@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from quantize.targets.runtimes import litert
@@ -73,6 +74,13 @@ def _needs_activation(op: Operator) -> bool:
     return not (y.zero_point == -128 and is_capped)
 
 
+def _broadcasts_within_rows(op: Operator) -> bool:
+    """Says whether an operand of several values is spread over the last axis."""
+    whole = op.outputs[0].shape
+    is_spread = (x.shape[-1:] != whole[-1:] and math.prod(x.shape) > 1 for x in op.inputs)
+    return op.outputs[0].dtype == "int8" and any(is_spread)
+
+
 _DEFECTS = (
     litert.INEXACT_COMPARISON,
     Defect(
@@ -94,6 +102,12 @@ _DEFECTS = (
         "table_lookup",
     ),
     Defect("most operators take at most four axes", None, has_many_axes, "fewer_axes"),
+    Defect(
+        "CMSIS-NN can misread an operand of a minimum or maximum that is spread over the last axis",
+        names("MINIMUM MAXIMUM"),
+        _broadcasts_within_rows,
+        "operands_written_out",
+    ),
     Defect(
         "ESP-NN aborts on a grouped convolution, and CMSIS-NN is right only at 8 bits",
         names("CONV_2D"),

@@ -28,6 +28,11 @@ IMAGE, SIX_AXES = (6, 8, 4), (2, 3, 2, 3, 2)
 FORMS = {
     "dense": (lambda x: x @ w(4, 5) + 1.0, (3, 4)),
     "dense_of_five_axes": (lambda x: x @ w(4, 5), (2, 3, 2, 4)),
+    "least_of_rows": (lambda x: tf.minimum(tf.reduce_mean(x, [2, 3], True), x), IMAGE),
+    "most_of_columns": (lambda x: tf.maximum(x, tf.reduce_mean(x, [1, 3], True)), IMAGE),
+    "most_by_channel": (lambda x: tf.maximum(tf.reduce_mean(x, [2], True), x), IMAGE),
+    "least_by_channel": (lambda x: tf.minimum(x, tf.reduce_mean(x, [1], True)), IMAGE),
+    "long_dense": (lambda x: x @ w(70001, 2), (70001,)),
     "groups": (lambda x: tf.nn.conv2d(x, w(3, 3, 2, 24), 1, "SAME"), (5, 5, 24)),
     "stride_past_window": (lambda x: tf.nn.conv2d(x, w(3, 1, 4, 5), 3, "SAME"), (5, 9, 4)),
     "transposed_padding": (lambda x: spread(x, 4, 2), IMAGE),
