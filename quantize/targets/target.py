@@ -83,6 +83,7 @@ class Target:
 
     # For each kernel, the operand that must have a zero point of 0.
     symmetric_operands: Mapping[str, int] = field(default_factory=dict)
+    overwrites_aliases: bool = False  # See `litert/legalize/aliases.py`.
 
     # Recurrences of fewer steps are written out, and longer ones become a WHILE.
     min_loop_steps: float = math.inf

@@ -11,6 +11,7 @@ import collections
 from quantize.errors import ExportError
 from quantize.ir.builder import Declined
 from quantize.litert.legalize import axes, elementwise, layers  # noqa: F401 (each adds rewrites)
+from quantize.litert.legalize.aliases import copy_live_aliases
 from quantize.litert.legalize.builder import REWRITES, FileBuilder
 from quantize.litert.operators import FileGraph, FileTensor, Operator
 from quantize.targets import TARGETS
@@ -23,6 +24,8 @@ def legalize(graph: FileGraph, target: str) -> None:
         for op in subgraph.operators:
             legalizer.add(op)
         legalizer.finish(subgraph)
+        if TARGETS[target].overwrites_aliases:
+            copy_live_aliases(subgraph)
 
 
 def record_oldest_release(graph: FileGraph, target: str) -> Release | None:

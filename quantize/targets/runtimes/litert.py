@@ -169,6 +169,7 @@ TARGET = Target(
     packed_weights={"CONV_2D": ONLY_8, "DEPTHWISE_CONV_2D": ONLY_8, "FULLY_CONNECTED": BOTH},
     # Releases without that defect leave such a product to the built-in kernel, which is slower.
     symmetric_operands={"BATCH_MATMUL": 1},
+    overwrites_aliases=True,
     defects=_DEFECTS,
     releases=_RELEASES,
 )

@@ -16,3 +16,8 @@ class FuzzingTest(tf.test.TestCase, parameterized.TestCase):
     def test_most_graphs_are_written(self):
         outcomes = list(map(fuzzing.convert, range(45, 145)))
         self.assertGreater(outcomes.count("written"), 70)
+
+    @parameterized.named_parameters(("overwritten_alias", 1422), ("five_axes", 1902))
+    @pytest.mark.slow
+    def test_defect_of_built_in_kernels(self, seed):
+        self.assertEqual(fuzzing.convert(seed), "written")
