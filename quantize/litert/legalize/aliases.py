@@ -1,7 +1,7 @@
 """Keeps LiteRT's built-in kernels from overwriting a tensor that is still needed.
 
-Its memory planner lets reshapes and arithmetic reuse an input's bytes. Before an op writes there, it
-counts the readers of that input and of the bytes' first owner, but not of the tensors in between.
+Its memory planner lets reshapes and arithmetic reuse an input's bytes. Before an op writes there,
+it counts the readers of that input and of the bytes' first owner, but not of the tensors between.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def copy_live_aliases(graph: FileGraph) -> None:
     kept = []
     for i, op in enumerate(graph.operators):
         y = op.outputs[0]
-        for slot, x in enumerate(op.inputs[: 1 if op.code in _VIEWS else 2]):
+        for x in op.inputs[: 1 if op.code in _VIEWS else 2]:
             owner = owners.get(x, x)
             if x.data is not None or owner in graph.inputs:
                 continue
