@@ -102,6 +102,7 @@ def movement(rng, shape, size):
     steps = [_pick(rng, 1, 1, 2, 3, -1) if rng.random() < 0.6 else 1 for _ in shape[1:]]
     cuts = (slice(None), *(slice(int(n > 2), None, step) for n, step in zip(shape[1:], steps)))
     places, mode = rng.integers(shape[axis], size=3), _pick(rng, "CONSTANT", "REFLECT")
+    mode = mode if len(shape) <= 5 else "CONSTANT"  # TensorFlow mirrors at most five axes.
     return _pick(
         rng,
         *[lambda x: tf.transpose(x, order)] * 2,
