@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -22,10 +22,16 @@ _LOGITS = {"rule": RangeRule.FIXED, "input_spans": (2.0**-8, 2.0**16)}
 LEAST_POWER = 2.0**-14
 
 
+def _by_rows(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    if len(x.shape) <= 5:  # oneDNN takes no more axes.
+        return function(x)
+    return tf.reshape(function(tf.reshape(x, [-1, tf.shape(x)[-1]])), tf.shape(x))
+
+
 def _softmax_of(x: tf.Tensor, beta: float, least_power: float = 0.0) -> tf.Tensor:
     if least_power:
         x = tf.maximum(x, tf.stop_gradient(tf.reduce_max(x, -1, True)) + math.log(least_power))
-    return tf.nn.softmax(x)
+    return _by_rows(tf.nn.softmax, x)
 
 
 row(
@@ -41,7 +47,7 @@ row(
 )
 row(
     "LOG_SOFTMAX",
-    tf.nn.log_softmax,
+    lambda x: _by_rows(tf.nn.log_softmax, x),
     (2, 2),
     bits=ONLY_8,
     fixed=lambda op: (1 / 16, 127),
