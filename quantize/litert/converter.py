@@ -126,7 +126,8 @@ def _custom_op(planned: Op, op: Operator) -> FileGraph | None:
         return None
     function = opaque[node.op]
     implemented = function.attr["_implements"].func
-    code, table = schema.OperatorCodeT(), schema.OperatorT()
+    code = schema.OperatorCodeT()
+    table: Any = schema.OperatorT()
     code.customCode = implemented.name
     options = {name: attributes.decode(attr) for name, attr in sorted(implemented.attr.items())}
     table.customOptions = np.frombuffer(flexbuffers.Dumps(options), np.uint8)

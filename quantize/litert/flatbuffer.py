@@ -102,7 +102,7 @@ class _Encoder:
     def _buffer(self, tensor: FileTensor) -> int:
         if tensor.data is None:
             return 0
-        buffer = schema.BufferT()
+        buffer: Any = schema.BufferT()  # It takes arrays, though it is annotated with lists.
         buffer.data = _bytes_of(tensor)
         digest = hashlib.sha256(buffer.data).digest()
         if self._buffer_numbers.setdefault(digest, len(self.buffers)) == len(self.buffers):
@@ -110,7 +110,8 @@ class _Encoder:
         return self._buffer_numbers[digest]
 
     def metadata(self, name: str, content: bytes) -> Any:
-        entry, buffer = schema.MetadataT(), schema.BufferT()
+        entry = schema.MetadataT()
+        buffer: Any = schema.BufferT()
         buffer.data = np.frombuffer(content, np.uint8)
         entry.name, entry.buffer = name, len(self.buffers)
         self.buffers.append(buffer)
