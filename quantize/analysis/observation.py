@@ -59,8 +59,8 @@ class Observation:
 
 def observe(executor: Executor, samples: Samples) -> Observation:
     ops = executor.lowered.ops
-    count = sum(1 for _ in batches(executor.program, samples))
-    summariser = Summariser(len(samples), count, len(ops) + 1)
+    total = sum(1 for _ in batches(executor.program, samples))
+    summariser = Summariser(len(samples), total, len(ops) + 1)
     sizes: dict[str, float] = collections.defaultdict(float)
     extremes: Extremes = {}
     masks, rows = Masks(executor.lowered), ExtremeRows()
@@ -68,7 +68,9 @@ def observe(executor: Executor, samples: Samples) -> Observation:
     def record(tensor: Tensor, value: tf.Tensor, into: Summariser | None = summariser) -> None:
         if not tensor.is_real or not (array := np.asarray(memoryview(value))).size:
             return
-        low, high = into.add(tensor, array) if into else (float(array.min()), float(array.max()))
+        low, high = (
+            into.add(tensor, array, count) if into else (float(array.min()), float(array.max()))
+        )
         sizes[tensor.name] += array.size / len(samples)
         masks.record(tensor, array, low, high)
         rows.record(tensor.name, array, low, high)

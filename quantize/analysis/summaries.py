@@ -18,6 +18,7 @@ TOTAL_VALUES = 2**24
 # How far towards the worst surprise a channel is expected to go, in logarithms. On unseen photos,
 # the pretrained EfficientNet-B0 had 11 dB with 0, 14.7 with 0.5, and 11.5 with 1.
 _CAUTION = 0.5
+_WITNESSES = 4  # Samples that stand for all in saying what recurs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Summary:
     samples: int
     # [2, channels]: the lows and highs of whichever half of the samples reaches less far.
     nearer: np.ndarray
+    # [2, channels]: how far every sample seems to reach. A transformer's largest values lie in one
+    # token of each, which the chosen rows may miss.
+    recurring: np.ndarray
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -48,7 +52,7 @@ class Summary:
         return self._mapped(lambda x: x * factors)
 
     def _mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> Summary:
-        names = ("lows", "highs", "rows", "nearer")
+        names = ("lows", "highs", "rows", "nearer", "recurring")
         changes: dict[str, Any] = {name: function(getattr(self, name)) for name in names}
         return dataclasses.replace(self, **changes)
 
@@ -85,10 +89,11 @@ class Summariser:
         self._random = np.random.default_rng(0)
         self._ends: dict[str, np.ndarray] = {}  # [low or high, half, channel]
         self._rows: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+        self._firsts: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         self._counts: dict[str, int] = collections.Counter()
 
-    def add(self, tensor: Tensor, array: np.ndarray) -> tuple[float, float]:
-        """Takes one batch, and returns its least and greatest value."""
+    def add(self, tensor: Tensor, array: np.ndarray, samples: int) -> tuple[float, float]:
+        """Takes one batch of so many samples, and returns its least and greatest value."""
         rows = as_channels(tensor, array)
         count, channels = rows.shape
         ends = self._ends.setdefault(tensor.name, np.zeros((2, 2, channels), np.float32))
@@ -102,6 +107,10 @@ class Summariser:
             highs.append(wide.max(0).reshape(-1, channels).max(0))
             ends[0, half % 2] = np.minimum(ends[0, half % 2], lows[-1])
             ends[1, half % 2] = np.maximum(ends[1, half % 2], highs[-1])
+        firsts, each = self._firsts[tensor.name], max(count // samples, 1)
+        for start in range(0, count, each)[: _WITNESSES - len(firsts)]:
+            own = rows[start : start + each]
+            firsts.append(np.stack([-own.min(0, initial=0), own.max(0, initial=0)]))
         wanted = int(self._values_per_batch / channels + self._random.random())
         wanted = wanted if tensor.name in self._rows else max(wanted, 1)
         chosen = self._random.choice(count, wanted, False) if wanted < count else np.arange(count)
@@ -119,6 +128,7 @@ class Summariser:
                 self._counts[name],
                 self._samples,
                 np.stack([lows.max(0), highs.min(0)]),
+                np.min(self._firsts[name], 0) * np.array([[-1], [1]], np.float32),
             )
             for name, (lows, highs) in self._ends.items()
             if np.isfinite([lows, highs]).all()

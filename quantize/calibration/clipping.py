@@ -141,6 +141,7 @@ def _clipping_errors(
         kept = len(values) / summary.total_rows
         # Each channel's peak is known to have occurred, though the chosen rows may miss it.
         parts = [(values[values > extreme * SHARES[0]], 1 / kept), (channel_peaks, 1 - kept)]
+        parts.append((sign * summary.recurring[int(sign > 0)], summary.samples * (1 - kept)))
         # As many samples again would break each channel's record about once.
         excess = _mean_excess(values.clip(0), summary.samples)
         parts += [(channel_peaks + excess * size, weight) for size, weight in RECORDS]

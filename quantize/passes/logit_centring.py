@@ -85,8 +85,9 @@ def centre_logits(c: Compilation) -> Plan:
         mix, offset = _level(summary.rows.astype(np.float64))
         rows = (summary.rows - (summary.rows @ mix + offset)[:, None]).astype(np.float32)
         lows, highs = rows.min(0, initial=0), rows.max(0, initial=0)
+        ends = np.stack([lows, highs])
         centred = dataclasses.replace(
-            summary, lows=lows, highs=highs, rows=rows, nearer=np.stack([lows, highs])
+            summary, lows=lows, highs=highs, rows=rows, nearer=ends, recurring=0 * ends
         )
         if np.ptp(logit_bounds(centred)) > 0.9 * np.ptp(logit_bounds(summary)):
             continue

@@ -16,7 +16,7 @@ from tests.oracles import normal
 def summary_of(*batches):
     summariser = Summariser(sum(map(len, batches)), len(batches), 1)
     for batch in batches:
-        summariser.add(Tensor("x", (None, *batch.shape[1:])), batch)
+        summariser.add(Tensor("x", (None, *batch.shape[1:])), batch, len(batch))
     return summariser.result()["x"]
 
 
