@@ -19,12 +19,15 @@ from quantize.ir.plan import Plan
 from quantize.ir.program import Program, Variable
 from quantize.passes import (
     affine_folding,
+    attention_keys,
+    channel_groups,
     equalization,
     fast_forms,
     float_activations,
     logarithms,
     logit_centring,
     mask_offsets,
+    norm_centring,
     planning,
     shared_norms,
     tied_tables,
@@ -43,8 +46,8 @@ _SIMPLIFY = (
     Pass(fast_forms.fuse_activations, EVERYTHING),
     Pass(affine_folding.fold_affine_inputs, EVERYTHING),
     Pass(fast_forms.compose_slow_layers, EVERYTHING),
-    Pass(decomposition.decompose, EVERYTHING),
 )
+_DECOMPOSE = Pass(decomposition.decompose, EVERYTHING)
 _COMPOSE = (
     Pass(fast_forms.compose_prelus, EVERYTHING),
     Pass(fast_forms.compose_hard_swishes, SENSITIVITY),
@@ -58,6 +61,7 @@ _LSQ = Pass(lambda c: weight_bits.learn_scales(c.plan, c.tuning))
 
 FAST = (
     *_SIMPLIFY,
+    _DECOMPOSE,
     Pass(equalization.equalize_if_needed, SENSITIVITY),
     *_COMPOSE,
     Pass(solver.choose_precision),
@@ -76,8 +80,12 @@ _TUNE = (
 )
 BEST = (
     *_SIMPLIFY,
+    Pass(attention_keys.centre_keys, EVERYTHING),
+    Pass(norm_centring.centre_norm_inputs, EVERYTHING),
+    _DECOMPOSE,
     Pass(input_ranges.choose_input_ranges),
     Pass(shared_norms.share_folded_norms),
+    Pass(channel_groups.split_channel_groups, EVERYTHING),
     Pass(equalization.equalize, SENSITIVITY),
     *_COMPOSE,
     Pass(lambda c: solver.choose_and_tune(c, _TUNE)),

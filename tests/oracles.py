@@ -9,6 +9,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 import quantize
+from quantize.ir.tuning import untuned
+from quantize.simulation.executor import Executor
 
 MODELS = pathlib.Path(__file__).resolve().parents[2] / "shared" / "models"
 _OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items()}
@@ -85,6 +87,11 @@ def sqnr(reference, actual):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def in_float(qmodel, x):
+    """Runs a plan with no rounding, to see that its rewrites are exact."""
+    return Executor(qmodel.program, qmodel.plan, untuned(qmodel.parameter_values())).run([x])[0]
 
 
 def steps_apart(file, actual, wanted):

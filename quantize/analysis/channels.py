@@ -34,6 +34,8 @@ class Space:
     # Bridges: tensors that carriers need scaled, and tensors that some readers need unscaled.
     entries: dict[Tensor, list[Op]] = dataclasses.field(default_factory=dict)
     exits: dict[Tensor, list[Op]] = dataclasses.field(default_factory=dict)
+    # Producers whose results are concatenated: the joined tensor, and their channels of it.
+    parts: dict[Op, tuple[Tensor, slice]] = dataclasses.field(default_factory=dict)
 
     @property
     def channels(self) -> int:
@@ -104,11 +106,14 @@ def find_spaces(
     carried: dict[Op, list[Tensor]] = {}
     scalable: dict[Tensor, Op] = {}  # What weights can scale, at once or through carriers.
     links: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
+    joins = {op: graph.before(op) for op in graph.ops if _joins(op, graph, adjustable, pinned)}
+    joined = {layer for layers in joins.values() for layer in layers}
     for op in graph.ops:
         y = op.outputs[0]
-        if y.name in pinned or not y.is_real:
+        if y.name in pinned or not y.is_real or op in joined:
             continue
-        if op in adjustable and op.tensors[0].is_real and op.activation in _ACTIVATIONS:
+        is_layer = op in adjustable and op.tensors[0].is_real and op.activation in _ACTIVATIONS
+        if is_layer or op in joins:
             scalable[y] = op
         elif _is_embedding_sum(op, graph):
             scalable[y], carried[op] = op, op.tensors
@@ -128,7 +133,11 @@ def find_spaces(
             homes.update(dict.fromkeys(reachable([y], links.__getitem__), spaces[-1]))
         space = homes[y]
         space.tensors.append(y)
-        (space.carriers if op in carried else space.producers).append(op)
+        (space.carriers if op in carried else space.producers).extend(joins.get(op, [op]))
+        start = 0
+        for layer in joins.get(op, ()):
+            stop = start + (layer.outputs[0].shape[-1] or 0)
+            space.parts[layer], start = (y, slice(start, stop)), stop
         for x in carried.get(op, ()):
             if x not in links[y]:
                 space.entries.setdefault(x, []).append(op)
@@ -140,12 +149,32 @@ def find_spaces(
     return [space for space in spaces if space.channels > 1]
 
 
+def _joins(op: Op, graph: LoweredGraph, adjustable: Set[Op], pinned: Set[str]) -> bool:
+    """Says whether an op puts side by side the channels of layers that nothing else reads."""
+    y = op.outputs[0]
+    if op.kernel != "CONCATENATION" or op.attrs["axis"] % y.rank != y.rank - 1 or y.name in pinned:
+        return False
+    layers = {
+        layer
+        for layer in graph.before(op)
+        if layer in adjustable and KERNELS[layer.kernel].weights and layer.tensors[0].is_real
+        if layer.activation in (None, "RELU") and layer.outputs[0].name not in pinned
+        if graph.sole_reader(layer.outputs[0]) is op
+    }
+    return len(layers) == len(op.inputs)
+
+
 def _is_embedding_sum(op: Op, graph: LoweredGraph) -> bool:
     """Says whether an op adds up what tables hold, as a transformer's first does."""
-    sources = [graph.producers.get(x) for x in op.tensors]
+
+    def is_looked_up(x: Tensor) -> bool:
+        while (source := graph.producers.get(x)) and KERNELS[source.kernel].only_reshapes:
+            x = source.tensors[0]
+        return source is not None and KERNELS[source.kernel].gathers
+
     is_alike = all(x.shape[-1:] == op.outputs[0].shape[-1:] != () for x in op.tensors)
-    is_sum = op.kernel == "ADD" and not op.activation and bool(sources) and is_alike
-    return is_sum and all(source and KERNELS[source.kernel].gathers for source in sources)
+    is_sum = op.kernel == "ADD" and not op.activation and bool(op.tensors) and is_alike
+    return is_sum and all(map(is_looked_up, op.tensors))
 
 
 def _has_channels_of(x: Tensor, y: Tensor, op: Op) -> bool:

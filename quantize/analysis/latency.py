@@ -6,15 +6,17 @@ import math
 from collections.abc import Iterable, Mapping
 
 from quantize.ir.expressions import Evaluator, Expr
+from quantize.ir.graph import LoweredGraph
 from quantize.ir.ops import Op
 from quantize.kernels import KERNELS
-from quantize.targets import costs
+from quantize.targets import TARGETS, costs
 
 CALL_NANOSECONDS = 5e3  # Setting an input, invoking and reading an output, around the ops.
 _OP_BYTES = 300  # An operator and its result, in the zoo's files.
 # Errors, as shares of a result's variance. The pretrained MobileNetV2 and ResNet-18 are near the
 # first, 25 dB, and change 2% of predictions. At the second, 15 dB, a classifier changes about 8%.
 UNNOTICED, NOTICED = 0.003, 0.03
+ENOUGH = 0.01  # 20 dB, at which an embedding keeps a cosine of 0.995.
 # A classifier's user reads only the order of the top logits. The pretrained classifiers change as
 # many predictions as those with a softmax do at this share of their error.
 _LOGIT_SHARE = 1 / 8
@@ -34,9 +36,19 @@ def penalty(error: float, nanoseconds: float, is_in_logits: bool) -> float:
 
 
 class Latency:
-    def __init__(self, target: str, sizes: Mapping[str, float], evaluate: Evaluator) -> None:
+    def __init__(
+        self, graph: LoweredGraph, target: str, sizes: Mapping[str, float], evaluate: Evaluator
+    ) -> None:
         """`sizes` has each tensor's values for one sample."""
         self._target, self._sizes, self._evaluate = target, sizes, evaluate
+        # XNNPACK runs `x * f(x)` as the table of `f` alone.
+        self._tabled = {
+            op
+            for op in graph.ops
+            if op.kernel == "MUL" and TARGETS[target].has_xnnpack
+            for f in graph.before(op)
+            if f.kernel in ("LOGISTIC", "TANH") and {*f.tensors, *f.outputs} == {*op.tensors}
+        }
 
     def of(self, op: Op, bits: int = 8, values: float | None = None) -> float:
         """`values` stands in for the size of an op whose tensors were not observed."""
@@ -49,13 +61,25 @@ class Latency:
             form += "/alike"
         elif op.kernel == "BATCH_MATMUL":
             macs = max(op.tensors[0].shape[-2 if op.attrs["adj_x"] else -1] or 1, 1)
-        if values is None:
+        if values is None and bits == 8 and op in self._tabled:
+            values = 0
+        elif values is None:
             tensors = op.outputs if macs else (*op.tensors, *op.outputs)
             values = max(self._sizes.get(tensor.name, 0.0) for tensor in tensors)
         return costs.nanoseconds(self._target, form, bits, values, macs, kernel.keeps_range)
 
     def of_all(self, ops: Iterable[Op], bits: int = 8, values: float | None = None) -> float:
         return sum(self.of(op, bits, values) for op in ops)
+
+    def in_float(self, ops: Iterable[Op]) -> float:
+        """Returns the time of the layers' products in a float file, where a target has one."""
+        macs = sum(
+            math.prod(self._evaluate(op.expressions[0]).shape[:-1])
+            * self._sizes.get(op.outputs[0].name, 0.0)
+            for op in ops
+            if KERNELS[op.kernel].weights
+        )
+        return macs * costs.FLOAT_PRODUCT * TARGETS[self._target].has_xnnpack
 
     def bytes(self, ops: Iterable[Op]) -> int:
         """Returns about what some ops take in a file, at 8 bits."""

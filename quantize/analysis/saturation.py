@@ -80,7 +80,7 @@ class Saturation:
             return tuple((end - shift) / np.ravel(scale) for end in after[0])  # type: ignore[return-value]
         if kernel.only_reshapes and x.shape[-1:] == y.shape[-1:]:
             return after[0]
-        if kernel.rule is RangeRule.FOLLOWS and not kernel.rounds:
+        if (kernel.rule is RangeRule.FOLLOWS and not kernel.rounds) or op.kernel == "CONCATENATION":
             return np.min([low.min() for low, _ in after]), np.max(
                 [high.max() for _, high in after]
             )

@@ -126,7 +126,9 @@ class _Pairing:
     def _does(self, planned: Op, tensor: FileTensor) -> bool:
         op = self._file.producers[tensor]
         is_same = op.code == planned.kernel or {op.code, planned.kernel} <= _PASSING
-        if is_same and planned.kernel in _PASSING and "#" in tensor.name:
+        if "#" in tensor.name and planned.kernel not in _PASSING:
+            return False  # A pass made it, so it has other values or another order.
+        if is_same and "#" in tensor.name:
             # Where a scale was folded into the next layer, a reshape holds the values before it.
             return self._does_before(planned, op.inputs[0])
         return is_same and op.code != "DEQUANTIZE" and op.activation == planned.activation

@@ -70,7 +70,8 @@ class _Tally:
         self.own = None
         scaled = actual = exact
         if not np.array_equal(exact, held):  # Most ops that only move values add no error.
-            scaled, actual = self.gains.apply(exact), self.gains.undo(held)
+            offsets = self.gains.offsets(exact)
+            scaled, actual = self.gains.apply(exact - offsets), self.gains.undo(held) + offsets
             self.own = actual - exact
             self._parts = list(map(self.gains.undo, self._split(scaled, held)))
         self.signal += energy(reference)
@@ -177,9 +178,10 @@ class _Attribution:
         def visit(simulator: Any, held_at: Callable[..., Any], tensor: Tensor, value: Any) -> None:
             if tally := self.tallies.get(tensor):
                 held = held_at(tensor, value.shape)
+                exact = _finite(np.asarray(value), held)
                 if tally.site.op and tensor not in self.ends and held.ndim > 1 and held.size:
-                    tally.gains.fit(_finite(np.asarray(value), held), held)
-                simulator.admit(tensor, tally.gains.undo(held))
+                    tally.gains.fit(exact, held)
+                simulator.admit(tensor, tally.gains.undo(held) + tally.gains.offsets(exact))
 
         for batch in batches:
             simulator = self._runner.simulator(batch.inputs)

@@ -89,6 +89,7 @@ def sum_inputs(weights: Any) -> tf.Tensor:
 _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {
     **ELEMENTWISE,
     "broadcast": tf.broadcast_to,
+    "centred": lambda x: x - tf.reduce_mean(x, -1, keepdims=True),
     "concat": lambda *vectors: tf.concat(vectors, 0),
     "float32": lambda x: tf.cast(x, tf.float32),
     "floordiv": tf.math.floordiv,

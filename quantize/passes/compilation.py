@@ -142,6 +142,10 @@ class Compilation:
         weights = np.asarray(self.evaluate(op.expressions[0]))
         return self.sensitivity.of_weights(op, weights, bits, self.settings.per_channel)
 
+    def latency(self) -> latency.Latency:
+        sizes = self.statistics.sizes
+        return latency.Latency(self.graph, self.settings.target, sizes, self.evaluate)
+
     def penalty(self, error: float, nanoseconds: float) -> float:
         return latency.penalty(error, nanoseconds, self.results.holds_logits)
 

@@ -120,7 +120,7 @@ def compose_prelus(c: Compilation) -> LoweredGraph:
         b, (x,), (slope,) = Rewrite(op, "sides"), op.tensors, op.expressions
         below = b.emit("MUL", b.emit("MINIMUM", x, 0.0), slope)
         b.emit("ADD", b.emit("MAXIMUM", x, 0.0), below)
-        times = latency.Latency(c.settings.target, c.statistics.sizes, c.evaluate)
+        times = c.latency()
         saved = times.of(op) - times.of_all(b.ops, values=c.statistics.sizes[x.name])
         if saved < latency.CALL_NANOSECONDS:
             raise Declined("it is too small for its time to show")

@@ -6,6 +6,7 @@ from quantize.targets.measured import MEASURED
 
 # Up to this many taps, XNNPACK has a kernel of its own for a depthwise convolution.
 MAX_FAST_TAPS = 25
+FLOAT_PRODUCT = 0.01  # In XNNPACK. The pretrained networks' float files take 0.009 to 0.013.
 _DISPATCH = 50.0  # For any op, from the zoo's MLP, whose ops do next to no work.
 _FREE = frozenset({"IDENTITY", "FAKE_QUANT"})  # They write no operator.
 _ALIKE = {"TRANSPOSE_CONV": "CONV_2D", "TO_FLOAT": "QUANTIZE/width", "FROM_FLOAT": "QUANTIZE/width"}

@@ -84,7 +84,12 @@ class Rescaling:
                 self._excitations[op] = self._excitations.get(op, 1) * share
         for old in (op for op in space.producers if KERNELS[op.kernel].weights):
             x, weights, bias, *rest = self._ops[old].inputs
-            scale = self._vector("output_scale", factors, old.outputs[0])
+            (y,), own = old.outputs, factors
+            if old in space.parts:
+                joined, channels = space.parts[old]
+                own = np.resize(factors, joined.shape[-1] or 1)[channels]
+                self._describe(y, own)
+            scale = self._vector("output_scale", own, y)
             self._ops[old] = self._ops[old].replace(
                 inputs=(x, scale * weights, scale * bias, *rest)
             )
@@ -108,5 +113,8 @@ class Rescaling:
                 inputs = tuple(scale * x if isinstance(x, Expr) else x for x in op.inputs)
                 self._ops[old] = op.replace(inputs=inputs)
         for x in space.tensors:
-            scaled = self._statistics.summaries[x.name].scaled(np.resize(factors, x.shape[-1] or 1))
-            self._statistics.describe(x, scaled, self._statistics.sizes[x.name])
+            self._describe(x, factors)
+
+    def _describe(self, x: Tensor, factors: np.ndarray) -> None:
+        scaled = self._statistics.summaries[x.name].scaled(np.resize(factors, x.shape[-1] or 1))
+        self._statistics.describe(x, scaled, self._statistics.sizes[x.name])

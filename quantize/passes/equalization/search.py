@@ -8,7 +8,7 @@ import dataclasses
 import numpy as np
 
 from graph_transforms.graph import reachable
-from quantize.analysis import channel_scales, latency
+from quantize.analysis import channel_scales
 from quantize.analysis.channel_scales import Term
 from quantize.analysis.channels import Space, excitation, find_spaces, read_in_training
 from quantize.analysis.saturation import Saturation
@@ -42,7 +42,7 @@ class Choice:
 class Search:
     def __init__(self, c: Compilation) -> None:
         self._c, self._summaries, self._sensitivity = c, c.statistics.summaries, c.sensitivity
-        self.latency = latency.Latency(c.settings.target, c.statistics.sizes, c.evaluate)
+        self.latency = c.latency()
         self._saturation = Saturation(c.graph, c.evaluate, c.statistics.extremes)
         self._unbridgeable = priors.recurrent(c.graph) | {
             op
@@ -112,7 +112,8 @@ class Search:
     def _is_open(self, space: Space) -> bool:
         bridged = [op for ops in (*space.entries.values(), *space.exits.values()) for op in ops]
         layers = (op for op in space.consumers if KERNELS[op.kernel].weights)
-        summaries = ((x, self._summaries.get(x.name)) for x in (*space.tensors, *space.entries))
+        tensors = (*space.tensors, *space.entries, *(op.outputs[0] for op in space.parts))
+        summaries = ((x, self._summaries.get(x.name)) for x in tensors)
         return (
             self._unbridgeable.isdisjoint([*bridged, *_gated(space)])
             and all(summary and x.shape[-1] == len(summary.lows) for x, summary in summaries)
@@ -178,7 +179,7 @@ class Search:
             choice.nanoseconds += self.latency.of_all(b.ops, values=sizes[like.name])
             # XNNPACK runs `x * f(x)` as one table, until a bridge gives `f` another input.
             products = (op for f in readers for op in self._c.graph.after(f) if x in op.tensors)
-            choice.nanoseconds += is_delegated * self.latency.of_all(products)
+            choice.nanoseconds += is_delegated * self.latency.of_all(products, values=sizes[x.name])
         count = len(forms) + len(space.entries) + len(space.exits)
         choice.bytes += count * (_BRIDGE_BYTES + _CHANNEL_BYTES * space.channels)
 
@@ -257,15 +258,12 @@ class Search:
         powers = (
             np.repeat(powers, peaks.shape[1] // len(powers)) if len(peaks) == 1 else powers.mean()
         )
-        costs = _folded(self._sensitivity.channels[y] * powers * len(peaks), space.channels).sum(0)
-        return [
-            Term(
-                _folded(peaks.max(0), space.channels).max(0)[:, None],
-                np.array([variance]),
-                costs,
-                1,
-            )
-        ]
+        whole, channels = space.parts.get(op, (y, slice(None)))
+        tops, costs = np.zeros((2, whole.shape[-1] or 1))
+        tops[channels] = peaks.max(0)
+        costs[channels] = self._sensitivity.channels[y] * powers * len(peaks)
+        tops, costs = _folded(tops, space.channels).max(0), _folded(costs, space.channels).sum(0)
+        return [Term(tops[:, None], np.array([variance]), costs, 1)]
 
     def _bridge_error(self, x: Tensor, readers: list[Op]) -> float:
         low, high = self._summaries[x.name].clipped(*self._saturation.for_readers(x, readers)).ends

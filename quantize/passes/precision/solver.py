@@ -34,11 +34,12 @@ from quantize.passes.precision.min_cut import Labelling
 # stays in int8, which every accelerator takes. With the second, an input or output becomes int16,
 # which the user's program must handle, only to lift a model from under about 20 dB.
 _LEAVING_INT8, _WIDE_PORT = 0.3, 0.6
-_RATES = np.geomspace(3, 3e4, 13)  # Of time, as a share of the 8-bit model's, for an error of 1.
+_RATES = np.geomspace(3, 3e4, 25)  # Of time, as a share of the 8-bit model's, for an error of 1.
 _MOST_TRIALS = 6
 # Trials err more than the estimate where rounding is biased, and bias correction and clipping take
 # this share of that away: 0.9 on the pretrained MobileNetV3 and EfficientNet.
 _TUNED_AWAY = 0.85
+_AIM = latency.ENOUGH / 1.1  # MiniLM's error moves by a tenth with the luck of its roundings.
 Unit = Op | Tensor | Expr  # What can be widened: an op, an input or output, or weights.
 
 
@@ -126,6 +127,9 @@ def _search(c: Compilation, tuned_away: float, insists: bool) -> _Choice:
         )
         if is_lost and tried(widest).error < latency.NOTICED:
             best = next(x for x in candidates if tried(x).error < latency.NOTICED)
+        if tried(best).error > latency.ENOUGH and not c.results.holds_logits:
+            enough = (x for x in solver.within_reach(candidates, best) if x.error < _AIM)
+            best = next((x for x in itertools.islice(enough, 2) if tried(x).error < _AIM), best)
         error = tried(best).error
         return _Choice(solver, best, errors[best], error, penalty(best))
 
@@ -151,7 +155,7 @@ class _Solver:
     def __init__(self, c: Compilation, trusts_weights: bool = True) -> None:
         self._c, self._graph, self._statistics = c, c.graph, c.statistics
         graph, spans = c.graph, observation.spans(c.statistics.extremes)
-        self._latency = latency.Latency(c.settings.target, c.statistics.sizes, c.evaluate)
+        self._latency = c.latency()
         self._forms = wide_forms.wide_forms(graph, c.statistics.extremes, c.settings)
         self._splits: dict[Op, list[Op]] = {}
         self._given = priors.recurrent(graph) if trusts_weights else priors.sensitive(graph)
@@ -271,6 +275,15 @@ class _Solver:
         ):
             error, added = self._problem.value(wide)
             yield Candidate(wide, self._floor + error, time + added)
+
+    def within_reach(self, candidates: Sequence[Candidate], base: Candidate) -> list[Candidate]:
+        """Returns those that keep the ports of `base`, and take at most twice float's time."""
+        most = 2 * self._latency.in_float(self._graph.ops)
+        return [
+            x
+            for x in candidates
+            if x.nanoseconds < most and not any(isinstance(u, Tensor) for u in x.wide - base.wide)
+        ]
 
     @functools.cached_property
     def _required(self) -> frozenset[Unit]:

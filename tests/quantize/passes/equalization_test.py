@@ -6,10 +6,8 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import quantize
-from quantize.ir.tuning import untuned
-from quantize.simulation.executor import Executor
 from tests import devices
-from tests.oracles import File, normal, sqnr, steps_apart
+from tests.oracles import File, in_float, normal, sqnr, steps_apart
 
 L = keras.layers
 SIZES = np.geomspace(0.1, 40, 32, dtype="f")
@@ -47,8 +45,7 @@ def post_norm():
 class EqualizationTest(tf.test.TestCase, parameterized.TestCase):
     def check(self, model, x, gain, **options):
         qmodel = quantize.prepare(model, x[:128], **INT8, **options)
-        exact = Executor(qmodel.program, qmodel.plan, untuned(qmodel.parameter_values()))
-        self.assertAllClose(exact.run([x[128:]])[0], model(x[128:]), atol=2e-3)
+        self.assertAllClose(in_float(qmodel, x[128:]), model(x[128:]), atol=2e-3)
         # Training from scratch equalizes nothing.
         plain = quantize.prepare(model, x[:128], schedule=quantize.Schedule(), **INT8)
         file, before = File.export(qmodel), sqnr(model(x[128:]), plain(x[128:]))

@@ -1,0 +1,183 @@
+"""Splits a layer's channels into groups of like size, so that each group gets scales of its own.
+
+Equalization cannot pass a swish, a GELU or a tanh without ops that undo it on the way. Groups pass
+any activation, and cost only the op that joins them again.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from quantize.analysis import latency
+from quantize.analysis.channel_order import ChannelOrder
+from quantize.analysis.channels import read_in_training, sole_users
+from quantize.analysis.sensitivity import rounding_variance, rounds
+from quantize.ir.builder import Declined, Rewrite
+from quantize.ir.expressions import Expr, call, vector
+from quantize.ir.graph import LoweredGraph, Replacements
+from quantize.ir.ops import Op, Tensor
+from quantize.kernels import KERNELS
+from quantize.passes.compilation import Compilation
+from quantize.passes.precision import priors
+from quantize.targets import TARGETS, costs
+
+# XNNPACK's depthwise kernels take this many channels at once. In groups of 16, the first block of
+# EfficientNet-B0 took twice as long.
+_LANES = 32
+_MOST_GROUPS = 4
+_MOST_CUTS = 5  # From each end of a group.
+_OP_BYTES = 300
+
+
+def split_channel_groups(c: Compilation) -> LoweredGraph:
+    return c.rewritten(_Splitter(c).changes_for)
+
+
+class _Splitter:
+    def __init__(self, c: Compilation) -> None:
+        self._c, graph = c, c.graph
+        self._pinned = set[str]().union(*read_in_training(c.program, graph))
+        self._pinned |= {name for op in graph.ops for x in op.expressions for name in x.tensors()}
+        self._pinned |= {y.name for y in (*graph.outputs, *c.results.tensors)}
+        detours = c.program.training.detours.keys()
+        adjustable = {
+            op
+            for op in sole_users(graph) - priors.recurrent(graph)
+            if c.activation_bits(op) == 8 and detours.isdisjoint(op.nodes) and op.tensors[0].is_real
+        }
+        self._order = ChannelOrder(graph, c.evaluate, adjustable, self._pinned)
+        self._latency = c.latency()
+
+    def changes_for(self, first: Op) -> Replacements | None:
+        run = self._order.run_after(first) if self._order.mixes(first) else []
+        if not any(map(self._stops_factors, run[1:-1])):
+            return None
+        last, reordered = run[-1], []
+        if self._order.keeps_apart(last):
+            if not (reordered := self._order.sharing_order(last.outputs[0])):
+                raise Declined("the ops after its depthwise layer need their order of channels")
+        elif not self._order.mixes(last):
+            raise Declined(f"the weights of {last.layer!r} cannot be parted")
+        groups = self._best_groups(run)
+        if len(groups) == 1:
+            raise Declined("its channels are too much alike")
+        return self._split(run, groups, reordered)
+
+    def _stops_factors(self, op: Op) -> bool:
+        """XNNPACK gets every hard-swish in a form that passes them."""
+        if op.kernel == "HARD_SWISH":
+            return not TARGETS[self._c.settings.target].has_xnnpack
+        return KERNELS[op.kernel].elementwise and not KERNELS[op.kernel].commutes_with_scale
+
+    @functools.cached_property
+    def _whole(self) -> tuple[float, int]:
+        return self._latency.of_all(self._c.graph.ops), self._latency.bytes(self._c.graph.ops)
+
+    def _best_groups(self, run: Sequence[Op]) -> list[np.ndarray]:
+        c, (y,), (time, size) = self._c, run[-1].outputs, self._whole
+        rounded = [op.outputs[0] for op in run[:-1] if rounds(op) and not KERNELS[op.kernel].fixed]
+        summaries, sensitivities = c.statistics.summaries, c.sensitivity.channels
+        if not all(x.name in summaries and x in sensitivities for x in rounded):
+            raise Declined("its channels were not measured")
+        ends = np.array([summaries[x.name].foreseen() for x in rounded])
+        slopes = np.array([sensitivities[x] for x in rounded])
+
+        def error(group: np.ndarray) -> float:
+            return float(
+                rounding_variance(ends[..., group].max(2).sum(1)) @ slopes[:, group].sum(1)
+            )
+
+        # The estimate for a group's ranges allows for larger values than the samples show.
+        whole = sum(c.rounding_error(x, saturates=False) for x in rounded)
+        share = whole / (error(np.arange(ends.shape[2])) + 1e-60)
+        is_summed = self._order.mixes(run[-1])
+        kernel, values = "ADD" if is_summed else "CONCATENATION", c.statistics.sizes[y.name]
+        join = costs.nanoseconds(c.settings.target, kernel, 8, values, only_moves=not is_summed)
+        join += self._latency.of_all(run, values=0)
+        added = self._equalized_error(y) if is_summed else 0.0  # The terms are rounded too.
+
+        def penalty(groups: list[np.ndarray]) -> float:
+            joins = len(groups) - 1
+            # The rest of the model will be mended as far as a user notices.
+            total = 3 * latency.UNNOTICED + share * sum(map(error, groups)) + added * joins
+            more = math.log1p(joins * len(run) * _OP_BYTES / size)
+            return c.penalty(total, time + joins * join) + more
+
+        # Each step parts the one group, by the channels' sizes in the one tensor, that pays most.
+        groups = [np.arange(ends.shape[2])]
+        while len(groups) < _MOST_GROUPS:
+            options = (
+                [*groups[:i], *halves, *groups[i + 1 :]]
+                for i, group in enumerate(groups)
+                for spans in ends.sum(1)
+                for halves in _partings(group, spans)
+            )
+            if (best := min([groups, *options], key=penalty)) is groups:
+                break
+            groups = best
+        return groups
+
+    def _equalized_error(self, x: Tensor) -> float:
+        """Returns about what rounding a tensor will cost once each channel has its own factor."""
+        summary, slopes = self._c.statistics.summaries.get(x.name), self._c.sensitivity.channels
+        if summary is None or x not in slopes:
+            return self._c.rounding_error(x)
+        return float(rounding_variance(summary.foreseen().sum(0)) @ slopes[x])
+
+    def _split(
+        self, run: Sequence[Op], groups: Sequence[np.ndarray], reordered: Collection[Tensor]
+    ) -> Replacements:
+        last, order = run[-1], np.concatenate(groups)
+        b, results = Rewrite(last, "join"), list[Tensor]()
+        for number, group in enumerate(groups):
+            tensors = {
+                y: y.derived(f"group{number}", shape=(*y.shape[:-1], len(group)))
+                for op in run[: None if reordered else -1]
+                for y in op.outputs
+            }
+            b.ops += [self._taken(op, group, tensors) for op in run]
+            if not reordered:
+                part, bias = b.ops.pop(), last.expressions[1]
+                bias = call("Mul", bias, 0.0) if number else bias
+                b.emit_like(part.replace(activation=None), *part.inputs[:2], bias)
+            results += b.ops[-1].outputs
+        if not reordered:
+            functools.reduce(functools.partial(b.emit, "ADD"), results)
+            return {**dict.fromkeys(run, ()), last: b.finished()}
+        tensors = {y: y.derived("reordered") for y in reordered}
+        b.emit("CONCATENATION", *results, axis=last.outputs[0].rank - 1)
+        b.ops[-1] = b.ops[-1].replace(outputs=(tensors[last.outputs[0]],))
+        graph = self._c.graph
+        around = (op for x in reordered for op in (graph.producers[x], *graph.readers[x]))
+        changes = {op: [self._taken(op, order, tensors)] for op in around}
+        return {**changes, **dict.fromkeys(run, ()), last: b.ops}
+
+    def _taken(self, op: Op, channels: np.ndarray, tensors: Mapping[Tensor, Tensor]) -> Op:
+        """Returns an op that reads or gives only these `channels` of the `tensors`."""
+
+        def taken(x: Expr, axis: int) -> Expr:
+            shape = self._c.evaluate(x).shape
+            is_alike = len(shape) < -axis or shape[axis] == 1
+            return x if is_alike else call("take", x, channels, len(shape) + axis)
+
+        inputs = list(op.inputs)
+        if self._order.mixes(op) and inputs[0] in tensors:
+            inputs[1] = taken(op.expressions[0], -2)
+        kernel = KERNELS[op.kernel]
+        if op.outputs[0] in tensors and (kernel.weights or kernel.elementwise):
+            inputs = [taken(x, -1) if isinstance(x, Expr) else x for x in inputs]
+        elif op.kernel == "RESHAPE" and len(channels) != op.outputs[0].shape[-1]:
+            inputs[1] = vector([size or -1 for size in tensors[op.outputs[0]].shape])
+        return op.replace(inputs=tuple(inputs)).renamed(tensors)
+
+
+def _partings(group: np.ndarray, spans: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """Yields ways to part narrow channels from wide ones. Either kind may be few."""
+    order, lanes = group[np.argsort(spans[group], kind="stable")], len(group) // _LANES
+    counts = np.geomspace(1, max(lanes / 2, 1), _MOST_CUTS).round().astype(int) * _LANES
+    for cut in sorted({*counts, *(len(group) - counts)}) if lanes > 1 else ():
+        yield [np.sort(order[:cut]), np.sort(order[cut:])]
