@@ -1,4 +1,4 @@
-"""Rewrites the ops that TensorFlow runs on a CPU only with oneDNN, which many CPUs lack."""
+"""Rewrites the ops that TensorFlow runs on a CPU only with oneDNN, or only without it."""
 
 from __future__ import annotations
 
@@ -21,11 +21,14 @@ _WINDOWED = (
 
 def use_portable_kernels(graph: Graph, nodes: Iterable[Node] | None = None) -> None:
     """Edits a graph that is about to be run. Every node keeps its name and its results."""
-    windowed = [node for node in (graph if nodes is None else nodes) if node.op in _WINDOWED]
-    if not windowed:
+    found = [x for x in (graph if nodes is None else nodes) if x.op in (*_WINDOWED, "Softmax")]
+    if not found:
         return
-    shapes.infer_where_possible(graph, windowed)
-    for node in windowed:
+    shapes.infer_where_possible(graph, found)
+    for node in found:
+        if node.op == "Softmax":
+            _softmax_by_rows(graph, node)
+            continue
         is_transposed = node.op in _TRANSPOSED
         data, is_first = node.inputs[2 * is_transposed], node.attr("data_format")[:2] == "NC"
         depth = data.shape[1 if is_first else -1] if data.shape else None
@@ -44,6 +47,15 @@ def _add(graph: Graph, node: Node, op: str, *inputs: Any, **attrs: Any) -> Node:
     name = f"{node.name}/portable"
     values = [x if isinstance(x, Value) else graph.add_constant(name, np.int32(x)) for x in inputs]
     return graph.add(op, name, values, **attrs)
+
+
+def _softmax_by_rows(graph: Graph, node: Node) -> None:
+    """oneDNN's takes five axes at most."""
+    (x,), dtype = node.inputs, node.attr("T")
+    if x.shape and len(x.shape) > 5 and x.shape[-1]:
+        rows = _add(graph, node, "Reshape", x, [-1, x.shape[-1]], T=dtype).output()
+        inputs = [_add(graph, node, op, y, T=dtype) for op, y in (("Softmax", rows), ("Shape", x))]
+        node.become("Reshape", [y.output() for y in inputs], T=dtype)
 
 
 def _channels_last(graph: Graph, node: Node) -> Node:

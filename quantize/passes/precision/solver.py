@@ -80,7 +80,8 @@ def _choose(c: Compilation, tuned_away: float, insists: bool) -> tuple[Plan, flo
     time is worth a file that export will write.
     """
     choice = _search(c, tuned_away, insists)
-    if c.is_clipped and choice.error > 3 * latency.UNNOTICED:  # 16 bits could hold a whole input.
+    # 16 bits could hold a whole input.
+    if c.is_clipped and (choice.error > 3 * latency.UNNOTICED or choice.solver.cells):
         clipped = c.input_ranges, c.statistics
         c.input_ranges = {}
         c.invalidate(("statistics",))
@@ -158,7 +159,8 @@ class _Solver:
         self._latency = c.latency()
         self._forms = wide_forms.wide_forms(graph, c.statistics.extremes, c.settings)
         self._splits: dict[Op, list[Op]] = {}
-        self._given = priors.recurrent(graph) if trusts_weights else priors.sensitive(graph)
+        self.cells = priors.recurrent(graph)
+        self._given = self.cells if trusts_weights else priors.sensitive(graph)
         self._barred = set(priors.overflowing(graph, spans))
         self._entry_price = 0.0 if priors.sensitive(graph, spans) else _LEAVING_INT8
         firsts = (op for x in graph.inputs for op in graph.readers.get(x, ()))
@@ -244,7 +246,8 @@ class _Solver:
             self._problem.fix(unit, True)
         elif asked == {8} or (port.name in self._c.input_ranges and self._c.is_clipped):
             self._problem.fix(unit, False)
-        self._problem.add(unit, price=_WIDE_PORT)
+        # A file with a recurrent cell has left int8 already.
+        self._problem.add(unit, price=_WIDE_PORT - _LEAVING_INT8 * bool(self.cells))
 
     def _add_weights(self, op: Op, required: int | None) -> None:
         """Weights can be stored twice: at 8 bits, and what those miss."""

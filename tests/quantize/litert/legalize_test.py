@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from absl.testing import parameterized
+from scipy import special
 
 import quantize
 from tests import devices, runtimes
@@ -18,6 +19,11 @@ def w(*shape):
 def spread(x, window, stride):
     sizes = [tf.shape(x)[0], x.shape[1] * stride, x.shape[2] * stride, 3]
     return tf.nn.conv2d_transpose(x, w(window, window, 3, 4), sizes, stride, "SAME")
+
+
+def softmax(x):
+    """Run eagerly, oneDNN's takes five axes at most."""
+    return special.softmax(x, -1) if tf.executing_eagerly() else tf.nn.softmax(x)
 
 
 def chosen(x, scale=1.0):
@@ -51,7 +57,7 @@ FORMS = {
     ),
     "join_and_split": (lambda x: tf.stack(tf.unstack(tf.concat([x, -x], 2), axis=3), 1), SIX_AXES),
     "reduce": (lambda x: tf.reduce_sum(x, [1, 3, 5]) + tf.reduce_max(x, [1, 3, 5]), SIX_AXES),
-    "product": (lambda x: tf.matmul(x, tf.nn.softmax(x[:, :1]), transpose_b=True), SIX_AXES),
+    "product": (lambda x: tf.matmul(x, softmax(x[:, :1]), transpose_b=True), SIX_AXES),
     "gather": (lambda x: tf.gather(x, [2, 0], axis=2), SIX_AXES),
     "root_and_log": (lambda x: tf.math.log(tf.sqrt(tf.abs(x) + 0.5)), IMAGE),
     "gelu": (tf.nn.gelu, IMAGE),
