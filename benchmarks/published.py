@@ -34,6 +34,7 @@ from quantize.litert.decoding import DecodedFile
 from quantize.sources.tflite.constants import unpack_constants
 
 DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "models"
+_FROM_KERAS = "ours, from Keras"
 Samples = Callable[[tuple[int, ...], int], np.ndarray]  # From one sample's shape and a count.
 
 
@@ -147,7 +148,7 @@ def measure(name: str, values: flags.FlagValues) -> float | None:
     )
     files = {"float": source.read_bytes(), "ours": our_file(source, calibration)}
     if keras_source := keras_name and next(folder.rglob(keras_name), None):
-        files["ours, from Keras"] = our_file(keras_source, calibration)
+        files[_FROM_KERAS] = our_file(keras_source, calibration)
     try:
         files["ai-edge-quantizer"] = peer_file(source, calibration)
         results = {tool: run_file(content, x) for tool, content in files.items()}
@@ -159,7 +160,13 @@ def measure(name: str, values: flags.FlagValues) -> float | None:
     timed = {tool: file for tool, file in files.items() if values.latency and "ai-edge" not in tool}
     seconds = dict(zip(timed, latencies(list(timed.values()), 1))) if timed else {}
     for tool, outputs in results.items():
-        pairs = zip(results["float"], outputs)
+        wanted = results["float"]
+        if tool == _FROM_KERAS:  # Its published weights need not be the file's.
+            import tf_keras
+
+            model = tf_keras.models.load_model(keras_source, compile=False)
+            wanted = [model.predict(x, verbose=0)[:, None]]
+        pairs = zip(wanted, outputs)
         latency = f"{np.median(seconds[tool]) * 1000:.3g}" if tool in seconds else ""
         errors[tool] = np.mean([np.sqrt(np.mean((a - b) ** 2)) / a.std() for a, b in pairs])
         print(

@@ -73,6 +73,7 @@ FAST = (
 _TUNE = (
     *_WEIGHT_SCALES,
     _SPARE,
+    Pass(lambda c: weight_bits.share_cluster_codes(c.plan, c.evaluate, c.tuning)),
     Pass(logit_centring.centre_logits),
     Pass(ranges.min_max_ranges),
     Pass(ptq.clip_ranges),

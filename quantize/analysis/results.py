@@ -90,11 +90,15 @@ def _are_logits(graph: LoweredGraph, tensor: Tensor, rows: np.ndarray) -> bool:
     return bool(is_layer and is_many and np.mean(special.softmax(rows, 1).max(1)) > _CONFIDENT)
 
 
+def _is_softmax_input(graph: LoweredGraph, tensor: Tensor) -> bool:
+    return tensor not in graph.outputs and any(_is(op, "SOFTMAX") for op in graph.readers[tensor])
+
+
 def _reading(
     graph: LoweredGraph, tensor: Tensor, rows: np.ndarray, ends: tuple[float, float], rank: int
 ) -> Callable[[Any, Any], tf.Tensor]:
     """Returns a function of some rows and of the float model's. `rank` is that of one sample."""
-    if tensor not in graph.outputs and any(_is(op, "SOFTMAX") for op in graph.readers[tensor]):
+    if _is_softmax_input(graph, tensor):
         # The Hellinger distance: logits count as far as they compete.
         weight = math.sqrt(_SOFTMAX_WEIGHT * rows.shape[1])
         return lambda x, _: weight * tf.exp(tf.nn.log_softmax(x) / 2)
@@ -136,6 +140,10 @@ class Results:
             ends = extremes.get(tensor.name, (-np.inf, np.inf))
             self.holds_logits &= _are_logits(graph, tensor, rows)
             self._readings.append(_reading(graph, tensor, rows, ends, rank))
+
+    @property
+    def holds_classes(self) -> bool:
+        return self.holds_logits or all(_is_softmax_input(self._graph, x) for x in self.tensors)
 
     def values(self, executor: Executor) -> Values:
         """Runs this graph, or a plan that was made of it."""

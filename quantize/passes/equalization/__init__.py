@@ -15,8 +15,8 @@ from quantize.passes.compilation import Compilation
 from quantize.passes.equalization.rescaling import Rescaling
 from quantize.passes.equalization.search import Search
 
-# Clipping removes much of the error that a bridge would, so only this share of the estimate counts.
-# Against all of it, the pretrained EfficientNet-B0 gives up under 1 dB and runs an eighth faster.
+# In a classifier, clipping removes much of the error that a bridge would, so only this share of the
+# estimate counts. The pretrained EfficientNet-B0 gives up under 1 dB, and runs an eighth faster.
 _BORNE_OUT = 0.2
 
 
@@ -30,8 +30,9 @@ def equalize(c: Compilation) -> LoweredGraph:
     priced.sort(key=lambda choice: (choice.nanoseconds / time + choice.bytes / size) / choice.gain)
     error = c.estimated_error() - sum(choice.gain for choice in taken)
     totals = np.cumsum([(0, 0, 0), *((x.gain, x.nanoseconds, x.bytes) for x in priced)], 0)
+    share = _BORNE_OUT if c.results.holds_classes else 1.0
     penalties = [
-        c.penalty(_BORNE_OUT * max(error - gain, 0), time + added) + np.log1p(bridges / size)
+        c.penalty(share * max(error - gain, 0), time + added) + np.log1p(bridges / size)
         for gain, added, bridges in totals
     ]
     chosen = taken + priced[: np.argmin(penalties)]

@@ -7,9 +7,10 @@ import math
 
 import numpy as np
 
+from quantize.analysis import structure
 from quantize.analysis.channels import weight_users
-from quantize.ir.expressions import Evaluator
-from quantize.ir.ops import Op
+from quantize.ir.expressions import Evaluator, named
+from quantize.ir.ops import Op, QuantSpec
 from quantize.ir.plan import Plan
 from quantize.ir.tuning import Tuning
 from quantize.passes.precision.priors import is_scaling
@@ -59,6 +60,26 @@ def share_even_scales(plan: Plan, evaluate: Evaluator) -> Plan:
 
     ops = (op.with_weights(per_channel=False) if is_even(op) else op for op in plan.ops)
     return dataclasses.replace(plan, ops=tuple(ops))
+
+
+def share_cluster_codes(plan: Plan, evaluate: Evaluator, tuning: Tuning) -> Plan:
+    """Gives each of a layer's clusters the same code in all channels, so that the file compresses.
+
+    A channel that lacks the largest cluster gives up one bit for that, at most.
+    """
+    changed = {}
+    for weights, ops in weight_users(plan).items():
+        if any(op.weights != QuantSpec(per_channel=True) or op.clip_ratio for op in ops):
+            continue
+        shape = evaluate(weights).shape
+        for source in (np.asarray(evaluate(named(name))) for name in weights.tensors()):
+            numbers = structure.clusters(source) if source.shape == shape else None
+            if numbers is not None and numbers.max() < structure.MAX_CLUSTERS:
+                peaks = np.abs(source).reshape(-1, shape[-1]).max(0)
+                ratios = peaks.max() / np.where(2 * peaks < peaks.max(), peaks.max(), peaks)
+                ratio = tuning.reach(ops[0], ratios)
+                changed |= {op: [op.replace(clip_ratio=ratio)] for op in ops}
+    return plan.replaced(changed)
 
 
 def _scale_shape(op: Op) -> list[int]:

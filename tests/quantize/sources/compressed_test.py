@@ -12,6 +12,7 @@ from keras import layers
 import quantize
 from quantize import sources
 from quantize.litert.decoding import DecodedFile
+from tests.oracles import File
 from tests.quantize.sources.tflite_test import in_litert
 from tests.quantize.sources_helpers import normal, ops, run
 
@@ -65,6 +66,18 @@ class KerasQuantizedTest(tf.test.TestCase, parameterized.TestCase):
 
 
 @pytest.mark.slow
+class ClusterCodesTest(tf.test.TestCase):
+    def test_clusters_have_the_same_codes_in_all_channels(self):
+        random, centres = np.random.default_rng(0), np.float32([-1, -0.7, -0.2, 0.1, 0.6])
+        layer, x = keras.layers.Dense(64), normal(32, 16)
+        model = keras.Sequential([keras.Input((16,)), layer])
+        layer.kernel.assign(random.choice(centres, (16, 64), p=[0.02, 0.24, 0.25, 0.25, 0.24]))
+        file = File.export(quantize.prepare(model, x))
+        weights = file.graph.tensors[file.graph.operators[0].inputs[1]]
+        self.assertLen(set(file.model.buffers[weights.buffer].data), len(centres))
+        self.assertGreater(decibels(model(x), file(x)[0]), 30)
+
+
 class TfmotTest(tf.test.TestCase, parameterized.TestCase):
     def setUp(self):
         super().setUp()
