@@ -45,7 +45,8 @@ def split_feeds(
     for found, part in zip(feeds, chunks):
         for rows in part:
             for batch in batches(program, Samples(tuple(x[rows] for x in samples.inputs))):
-                found.append((batch, executor.state))
+                # As tensors, they are shared by all the simulators that read them.
+                found.append((list(map(tf.convert_to_tensor, batch)), executor.state))
                 if program.states:
                     executor.run(batch)
     return feeds

@@ -65,7 +65,6 @@ class KerasQuantizedTest(tf.test.TestCase, parameterized.TestCase):
         self.assertGreater(decibels(model(x), run(sources.load(path), [x])[0]), 35)
 
 
-@pytest.mark.slow
 class ClusterCodesTest(tf.test.TestCase):
     def test_clusters_have_the_same_codes_in_all_channels(self):
         random, centres = np.random.default_rng(0), np.float32([-1, -0.7, -0.2, 0.1, 0.6])
@@ -78,6 +77,7 @@ class ClusterCodesTest(tf.test.TestCase):
         self.assertGreater(decibels(model(x), file(x)[0]), 30)
 
 
+@pytest.mark.slow
 class TfmotTest(tf.test.TestCase, parameterized.TestCase):
     def setUp(self):
         super().setUp()
