@@ -21,7 +21,10 @@ _WINDOWED = (
 
 def use_portable_kernels(graph: Graph, nodes: Iterable[Node] | None = None) -> None:
     """Edits a graph that is about to be run. Every node keeps its name and its results."""
-    found = [x for x in (graph if nodes is None else nodes) if x.op in (*_WINDOWED, "Softmax")]
+    nodes = list(graph if nodes is None else nodes)
+    for node in (x for x in nodes if x.op == "Pad"):
+        _unfusable_pad(graph, node)
+    found = [x for x in nodes if x.op in (*_WINDOWED, "Softmax")]
     if not found:
         return
     shapes.infer_where_possible(graph, found)
@@ -47,6 +50,14 @@ def _add(graph: Graph, node: Node, op: str, *inputs: Any, **attrs: Any) -> Node:
     name = f"{node.name}/portable"
     values = [x if isinstance(x, Value) else graph.add_constant(name, np.int32(x)) for x in inputs]
     return graph.add(op, name, values, **attrs)
+
+
+def _unfusable_pad(graph: Graph, node: Node) -> None:
+    """oneDNN fuses a Pad into the convolution after it, and forgets the padding of channels."""
+    paddings, dtype = node.inputs[1].constant, node.attr("T")
+    if paddings is not None and len(paddings) > 3 and paddings[[0, -1]].any():
+        zero = graph.add_constant(f"{node.name}/portable", np.zeros((), dtype.as_numpy_dtype))
+        node.become("PadV2", [*node.inputs, zero], T=dtype, Tpaddings=node.attr("Tpaddings"))
 
 
 def _softmax_by_rows(graph: Graph, node: Node) -> None:

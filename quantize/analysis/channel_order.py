@@ -32,6 +32,8 @@ class ChannelOrder:
             return False
         if not all(x.is_real and x.shape[-1:] == y.shape[-1:] for x in op.tensors):
             return False
+        if self._graph.reads_shapes(op) and not kernel.only_reshapes:
+            return False
         if op.kernel == "DEPTHWISE_CONV_2D":
             return op in self._adjustable
         if op.kernel == "TRANSPOSE":

@@ -55,6 +55,12 @@ class LoweredGraph:
     def after(self, op: Op) -> list[Op]:
         return [reader for y in op.outputs for reader in self.readers.get(y, ())]
 
+    def reads_shapes(self, op: Op) -> bool:
+        """Says whether an op's expressions follow a tensor's size, which only a run gives."""
+        return any(
+            Tensor(name, ()) in self.producers for x in op.expressions for name in x.tensors()
+        )
+
     def sole_reader(self, tensor: Tensor) -> Op | None:
         """Returns the op that reads a tensor, if no other op does and it is no output."""
         readers = self.readers.get(tensor, ())

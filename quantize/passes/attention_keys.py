@@ -85,6 +85,8 @@ def _sources(c: Compilation, op: Op, axis: int, is_key: bool) -> list[tuple[Tens
             return [(x, 0)]
         is_kept = x.shape[: axis + 1] == y.shape[: axis + 1] and None not in (*before, *after)
         return [(x, axis)] if is_kept else []
+    if op.kernel != "ADD" and c.graph.reads_shapes(op):
+        return []
     if op.kernel == "MUL" and op.expressions:
         return alike if np.size(c.evaluate(op.expressions[0])) == 1 else []
     if is_key or len(set(op.tensors)) < len(op.tensors):

@@ -58,7 +58,8 @@ class _Splitter:
             return None
         last, reordered = run[-1], []
         if self._order.keeps_apart(last):
-            if not (reordered := self._order.sharing_order(last.outputs[0])):
+            reordered = self._order.sharing_order(last.outputs[0])
+            if not reordered or first.tensors[0] in reordered:
                 raise Declined("the ops after its depthwise layer need their order of channels")
         elif not self._order.mixes(last):
             raise Declined(f"the weights of {last.layer!r} cannot be parted")

@@ -3,6 +3,8 @@
 A layer gives centred results if its weights are centred, and so does a sum of such results. That
 turns the layer norms of a pre-norm transformer into RMS norms. In a post-norm one, only the
 residual is centred by ops, before a branch's outliers widen its range.
+
+Dropout on the way then acts on centred values, and the slight mean that it adds stays.
 """
 
 from __future__ import annotations
@@ -68,6 +70,8 @@ class _Centring:
         y, kernel = op.outputs[0], KERNELS[op.kernel]
         if op.activation or not y.is_real or not y.shape or op in self._means:
             return False
+        if kernel.elementwise and self._c.graph.reads_shapes(op):
+            return False
         if op.kernel in ("ADD", "SUB"):
             shapes = [x.shape if isinstance(x, Tensor) else self._value(x).shape for x in op.inputs]
             return all(shape[-1:] == y.shape[-1:] for shape in shapes)
@@ -83,7 +87,7 @@ class _Centring:
 
     def _has_own_rows(self, op: Op) -> bool:
         """Says whether centring an op's weights or table centres its results, at no cost."""
-        if op.activation or not op.outputs[0].is_real or not op.expressions:
+        if op.activation or not op.outputs[0].is_real or self._c.graph.reads_shapes(op):
             return False
         if op.kernel == "GATHER":
             table = op.inputs[0]
@@ -95,8 +99,10 @@ class _Centring:
             is_whole = is_dense and (
                 self._value(op.expressions[0]).shape[-2] == op.tensors[0].shape[-1]
             )
+        if not is_whole:
+            return False
         values = self._value(op.expressions[0])
-        return is_whole and not (structure.is_pruned(values) or structure.is_clustered(values))
+        return not (structure.is_pruned(values) or structure.is_clustered(values))
 
     def _terms(self, op: Op) -> list[Tensor]:
         return [] if self._has_own_rows(op) else op.tensors

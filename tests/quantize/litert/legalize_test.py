@@ -58,6 +58,10 @@ FORMS = {
     "join_and_split": (lambda x: tf.stack(tf.unstack(tf.concat([x, -x], 2), axis=3), 1), SIX_AXES),
     "reduce": (lambda x: tf.reduce_sum(x, [1, 3, 5]) + tf.reduce_max(x, [1, 3, 5]), SIX_AXES),
     "product": (lambda x: tf.matmul(x, softmax(x[:, :1]), transpose_b=True), SIX_AXES),
+    "channel_padding": (
+        lambda x: tf.nn.conv2d(tf.pad(x, [[0, 0]] * 3 + [[1, 2]]), normal(1, 1, 5, 3), 1, "VALID"),
+        (4, 4, 2),
+    ),
     "gather": (lambda x: tf.gather(x, [2, 0], axis=2), SIX_AXES),
     "root_and_log": (lambda x: tf.math.log(tf.sqrt(tf.abs(x) + 0.5)), IMAGE),
     "gelu": (tf.nn.gelu, IMAGE),

@@ -61,6 +61,12 @@ class CentringTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(list(file.ops).count("MEAN"), means)
         self.assertGreater(sqnr(model(TOKENS), file(TOKENS)), 24)
 
+    def test_sequence_length_can_stay_open(self):
+        x = keras.Input((None, 16))
+        y = L.LayerNormalization()(x + L.MultiHeadAttention(2, 8)(x, x))
+        model = keras.Model(x, y)
+        self.assertGreater(sqnr(model(TOKENS), self.exported(model)(TOKENS)), 24)
+
     def test_embedding_table_is_centred(self):
         table = keras.initializers.RandomNormal(10, 1, seed=0)
         layers = [L.Embedding(50, 16, table), L.LayerNormalization()]

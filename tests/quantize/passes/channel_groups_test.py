@@ -70,6 +70,14 @@ class ChannelGroupsTest(tf.test.TestCase, parameterized.TestCase):
     def test_channels_that_are_read_in_order_stay_in_it(self, end):
         self.assertNotIn("CONCATENATION", self.check(inverted_residual("swish", end()))[1].ops)
 
+    def test_residual_may_skip_the_layers(self):
+        image, expand = keras.Input(IMAGES.shape[1:]), L.Conv2D(96, 1, activation="elu")
+        x, depthwise = L.Conv2D(96, 1)(image), L.DepthwiseConv2D(3, padding="same")
+        model = keras.Model(image, L.Conv2D(24, 1)(depthwise(expand(x)) + x))
+        expand.kernel.assign(expand.kernel * SIZES)
+        depthwise.kernel.assign(depthwise.kernel * 4 / SIZES[:, None])
+        self.check(model)
+
     def test_groups_run_on_the_small_targets(self):
         model, x = inverted_residual("swish"), IMAGES[64:72]
         file = self.check(model, target="tflite-micro")[1]
