@@ -12,7 +12,7 @@ from quantize.kernels import KERNELS
 from quantize.targets import TARGETS, costs
 
 CALL_NANOSECONDS = 5e3  # Setting an input, invoking and reading an output, around the ops.
-_OP_BYTES = 300  # An operator and its result, in the zoo's files.
+OP_BYTES = 300  # An operator and its result, in the zoo's files.
 # Errors, as shares of a result's variance. The pretrained MobileNetV2 and ResNet-18 are near the
 # first, 25 dB, and change 2% of predictions. At the second, 15 dB, a classifier changes about 8%.
 UNNOTICED, NOTICED = 0.003, 0.03
@@ -85,7 +85,7 @@ class Latency:
         """Returns about what some ops take in a file, at 8 bits."""
         listed = list(ops)
         stored = {x for op in listed for x in op.expressions if self._is_stored(op, x)}
-        return _OP_BYTES * len(listed) + sum(math.prod(self._evaluate(x).shape) for x in stored)
+        return OP_BYTES * len(listed) + sum(math.prod(self._evaluate(x).shape) for x in stored)
 
     def _is_stored(self, op: Op, operand: Expr) -> bool:
         kernel = KERNELS[op.kernel]

@@ -7,6 +7,7 @@ any activation, and cost only the op that joins them again.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -28,9 +29,8 @@ from quantize.targets import TARGETS, costs
 # XNNPACK's depthwise kernels take this many channels at once. In groups of 16, the first block of
 # EfficientNet-B0 took twice as long.
 _LANES = 32
-_MOST_GROUPS = 4
-_MOST_CUTS = 5  # From each end of a group.
-_OP_BYTES = 300
+_MOST_GROUPS = 4  # The fourth gave it 0.1 dB.
+_MOST_CUTS = 5  # From each end of a group. It only bounds the search.
 
 
 def split_channel_groups(c: Compilation) -> LoweredGraph:
@@ -66,7 +66,9 @@ class _Splitter:
         groups = self._best_groups(run)
         if len(groups) == 1:
             raise Declined("its channels are too much alike")
-        return self._split(run, groups, reordered)
+        return (
+            self._concatenated(run, groups, reordered) if reordered else self._summed(run, groups)
+        )
 
     def _stops_factors(self, op: Op) -> bool:
         """XNNPACK gets every hard-swish in a form that passes them."""
@@ -105,7 +107,7 @@ class _Splitter:
             joins = len(groups) - 1
             # The rest of the model will be mended as far as a user notices.
             total = 3 * latency.UNNOTICED + share * sum(map(error, groups)) + added * joins
-            more = math.log1p(joins * len(run) * _OP_BYTES / size)
+            more = math.log1p(joins * len(run) * latency.OP_BYTES / size)
             return c.penalty(total, time + joins * join) + more
 
         # Each step parts the one group, by the channels' sizes in the one tensor, that pays most.
@@ -129,33 +131,38 @@ class _Splitter:
             return self._c.rounding_error(x)
         return float(rounding_variance(summary.foreseen().sum(0)) @ slopes[x])
 
-    def _split(
+    def _copy(self, run: Sequence[Op], group: np.ndarray, number: int, whole: int = 0) -> list[Op]:
+        """Returns a run for one group. Its last `whole` ops keep all their output channels."""
+        tensors = {
+            y: y.derived(f"group{number}", shape=(*y.shape[:-1], len(group)))
+            for op in run[: len(run) - whole]
+            for y in op.outputs
+        }
+        return [self._taken(op, group, tensors) for op in run]
+
+    def _summed(self, run: Sequence[Op], groups: Sequence[np.ndarray]) -> Replacements:
+        b, bias, terms = Rewrite(run[-1], "join"), run[-1].expressions[1], []
+        for number, group in enumerate(groups):
+            *parts, layer = self._copy(run, group, number, whole=1)
+            b.ops += parts
+            terms.append(b.emit_like(layer.replace(activation=None), *layer.inputs[:2], bias))
+            bias = call("Mul", bias, 0.0)
+        functools.reduce(functools.partial(b.emit, "ADD"), terms)
+        return {**dict.fromkeys(run, ()), run[-1]: b.finished()}
+
+    def _concatenated(
         self, run: Sequence[Op], groups: Sequence[np.ndarray], reordered: Collection[Tensor]
     ) -> Replacements:
-        last, order = run[-1], np.concatenate(groups)
-        b, results = Rewrite(last, "join"), list[Tensor]()
-        for number, group in enumerate(groups):
-            tensors = {
-                y: y.derived(f"group{number}", shape=(*y.shape[:-1], len(group)))
-                for op in run[: None if reordered else -1]
-                for y in op.outputs
-            }
-            b.ops += [self._taken(op, group, tensors) for op in run]
-            if not reordered:
-                part, bias = b.ops.pop(), last.expressions[1]
-                bias = call("Mul", bias, 0.0) if number else bias
-                b.emit_like(part.replace(activation=None), *part.inputs[:2], bias)
-            results += b.ops[-1].outputs
-        if not reordered:
-            functools.reduce(functools.partial(b.emit, "ADD"), results)
-            return {**dict.fromkeys(run, ()), last: b.finished()}
-        tensors = {y: y.derived("reordered") for y in reordered}
-        b.emit("CONCATENATION", *results, axis=last.outputs[0].rank - 1)
-        b.ops[-1] = b.ops[-1].replace(outputs=(tensors[last.outputs[0]],))
-        graph = self._c.graph
+        """The `reordered` tensors take on the groups' order, until layers undo it for free."""
+        graph, (y,) = self._c.graph, run[-1].outputs
+        tensors = {x: x.derived("reordered") for x in reordered}
+        copies = [self._copy(run, group, number) for number, group in enumerate(groups)]
+        b = Rewrite(run[-1], "join")
+        b.emit("CONCATENATION", *(ops[-1].outputs[0] for ops in copies), axis=y.rank - 1)
+        joined = [*itertools.chain(*copies), b.ops[0].replace(outputs=(tensors[y],))]
         around = (op for x in reordered for op in (graph.producers[x], *graph.readers[x]))
-        changes = {op: [self._taken(op, order, tensors)] for op in around}
-        return {**changes, **dict.fromkeys(run, ()), last: b.ops}
+        changes = {op: [self._taken(op, np.concatenate(groups), tensors)] for op in around}
+        return {**changes, **dict.fromkeys(run, ()), run[-1]: joined}
 
     def _taken(self, op: Op, channels: np.ndarray, tensors: Mapping[Tensor, Tensor]) -> Op:
         """Returns an op that reads or gives only these `channels` of the `tensors`."""
