@@ -29,7 +29,7 @@ from quantize.targets import TARGETS, costs
 # XNNPACK's depthwise kernels take this many channels at once. In groups of 16, the first block of
 # EfficientNet-B0 took twice as long.
 _LANES = 32
-_MOST_GROUPS = 4  # The fourth gave it 0.1 dB.
+_MOST_GROUPS = 4  # The fourth gave that network about 0.1 dB.
 _MOST_CUTS = 5  # From each end of a group. It only bounds the search.
 
 

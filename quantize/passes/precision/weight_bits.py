@@ -67,7 +67,7 @@ def share_cluster_codes(plan: Plan, evaluate: Evaluator, tuning: Tuning) -> Plan
 
     A channel that lacks the largest cluster gives up one bit for that, at most.
     """
-    changed = {}
+    changed: dict[Op, list[Op]] = {}
     for weights, ops in weight_users(plan).items():
         if any(op.weights != QuantSpec(per_channel=True) or op.clip_ratio for op in ops):
             continue
