@@ -38,10 +38,13 @@ def _seconds(content: bytes, inputs: Sequence[Any], runs: int) -> float:
 def measure(name: str, model: Any, repeats: int) -> float:
     """Prints a row, and returns the ratio of the least arena to the converter's."""
     import quantize
+    from benchmarks.published import machine_sounds
     from tests.oracles import File, encode, normal
     from tests.quantize.memory.support import on_builds
 
     samples = normal(4, *model.input_shape[1:])
+    if name == "anomaly_detection":  # It answers all noise alike, which only 16 bits could show.
+        samples = machine_sounds(samples.shape[1:], 128).copy()
     qmodel = quantize.prepare(model, samples, target="tflite-micro", effort="fast")
     whole, tiled = (File.export(qmodel, max_arena=budget) for budget in (None, "least"))
     inputs = [encode(whole.interpreter().get_input_details()[0], samples[0])]
