@@ -86,7 +86,7 @@ BEST = (
     _DECOMPOSE,
     Pass(input_ranges.choose_input_ranges),
     Pass(shared_norms.share_folded_norms),
-    Pass(channel_groups.split_channel_groups, EVERYTHING),
+    Pass(channel_groups.split_channel_groups, SENSITIVITY),
     Pass(equalization.equalize, SENSITIVITY),
     *_COMPOSE,
     Pass(lambda c: solver.choose_and_tune(c, _TUNE)),

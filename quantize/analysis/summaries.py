@@ -51,6 +51,9 @@ class Summary:
         factors = np.resize(factors, max(len(self.lows), len(factors))).astype(np.float32)
         return self._mapped(lambda x: x * factors)
 
+    def taken(self, channels: np.ndarray) -> Summary:
+        return self._mapped(lambda x: x[..., channels])
+
     def _mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> Summary:
         names = ("lows", "highs", "rows", "nearer", "recurring")
         changes: dict[str, Any] = {name: function(getattr(self, name)) for name in names}

@@ -34,7 +34,11 @@ _MOST_CUTS = 5  # From each end of a group. It only bounds the search.
 
 
 def split_channel_groups(c: Compilation) -> LoweredGraph:
-    return c.rewritten(_Splitter(c).changes_for)
+    splitter = _Splitter(c)
+    graph = c.rewritten(splitter.changes_for)
+    if splitter.has_new_values:
+        c.invalidate(["statistics"])
+    return graph
 
 
 class _Splitter:
@@ -51,6 +55,7 @@ class _Splitter:
         }
         self._order = ChannelOrder(graph, c.evaluate, adjustable, self._pinned)
         self._latency = c.latency()
+        self.has_new_values = False  # Otherwise the statistics are kept true.
 
     def changes_for(self, first: Op) -> Replacements | None:
         run = self._order.run_after(first) if self._order.mixes(first) else []
@@ -138,7 +143,18 @@ class _Splitter:
             for op in run[: len(run) - whole]
             for y in op.outputs
         }
+        self._describe(tensors, group)
         return [self._taken(op, group, tensors) for op in run]
+
+    def _describe(self, tensors: Mapping[Tensor, Tensor], channels: np.ndarray) -> None:
+        statistics = self._c.statistics
+        for old, new in tensors.items():
+            summary = statistics.summaries.get(old.name)
+            if summary and len(summary.lows) == old.shape[-1]:
+                size = statistics.sizes[old.name] * len(channels) / len(summary.lows)
+                statistics.describe(new, summary.taken(channels), size)
+            else:
+                self.has_new_values = True
 
     def _summed(self, run: Sequence[Op], groups: Sequence[np.ndarray]) -> Replacements:
         b, bias, terms = Rewrite(run[-1], "join"), run[-1].expressions[1], []
@@ -148,6 +164,7 @@ class _Splitter:
             terms.append(b.emit_like(layer.replace(activation=None), *layer.inputs[:2], bias))
             bias = call("Mul", bias, 0.0)
         functools.reduce(functools.partial(b.emit, "ADD"), terms)
+        self.has_new_values = True
         return {**dict.fromkeys(run, ()), run[-1]: b.finished()}
 
     def _concatenated(
@@ -156,12 +173,13 @@ class _Splitter:
         """The `reordered` tensors take on the groups' order, until layers undo it for free."""
         graph, (y,) = self._c.graph, run[-1].outputs
         tensors = {x: x.derived("reordered") for x in reordered}
+        self._describe(tensors, order := np.concatenate(groups))
         copies = [self._copy(run, group, number) for number, group in enumerate(groups)]
         b = Rewrite(run[-1], "join")
         b.emit("CONCATENATION", *(ops[-1].outputs[0] for ops in copies), axis=y.rank - 1)
         joined = [*itertools.chain(*copies), b.ops[0].replace(outputs=(tensors[y],))]
         around = (op for x in reordered for op in (graph.producers[x], *graph.readers[x]))
-        changes = {op: [self._taken(op, np.concatenate(groups), tensors)] for op in around}
+        changes = {op: [self._taken(op, order, tensors)] for op in around}
         return {**changes, **dict.fromkeys(run, ()), run[-1]: joined}
 
     def _taken(self, op: Op, channels: np.ndarray, tensors: Mapping[Tensor, Tensor]) -> Op:

@@ -16,11 +16,11 @@ from quantize.passes.equalization.rescaling import Rescaling
 from quantize.passes.equalization.search import Search
 
 # In a classifier, clipping removes much of the error that a bridge would, so only this share of the
-# estimate counts. The pretrained EfficientNet-B0 gives up under 1 dB, and runs an eighth faster.
-_BORNE_OUT = 0.2
+# estimate counts. The pretrained EfficientNet-B0 gives up 1 dB for it, and runs an eighth faster.
+_BORNE_OUT = 0.1
 
 
-def equalize(c: Compilation) -> LoweredGraph:
+def equalize(c: Compilation, is_clipped_later: bool = True) -> LoweredGraph:
     """Takes every free choice that helps, and the bridges that are worth their time and bytes."""
     search = Search(c)
     time, size = search.latency.of_all(c.graph.ops), search.latency.bytes(c.graph.ops)
@@ -30,7 +30,7 @@ def equalize(c: Compilation) -> LoweredGraph:
     priced.sort(key=lambda choice: (choice.nanoseconds / time + choice.bytes / size) / choice.gain)
     error = c.estimated_error() - sum(choice.gain for choice in taken)
     totals = np.cumsum([(0, 0, 0), *((x.gain, x.nanoseconds, x.bytes) for x in priced)], 0)
-    share = _BORNE_OUT if c.results.holds_classes else 1.0
+    share = _BORNE_OUT if is_clipped_later and c.results.holds_classes else 1.0
     penalties = [
         c.penalty(share * max(error - gain, 0), time + added) + np.log1p(bridges / size)
         for gain, added, bridges in totals
@@ -41,4 +41,5 @@ def equalize(c: Compilation) -> LoweredGraph:
 
 def equalize_if_needed(c: Compilation) -> LoweredGraph:
     """Leaves a model alone whose error no user would notice."""
-    return equalize(c) if c.estimated_error() > 3 * latency.UNNOTICED else c.graph
+    is_noticed = c.estimated_error() > 3 * latency.UNNOTICED
+    return equalize(c, is_clipped_later=False) if is_noticed else c.graph
