@@ -177,6 +177,7 @@ class RandomArchitectureTest(tf.test.TestCase):
             self.assertLessEqual(file.report.mismatch, 1)
 
 
+@pytest.mark.slow
 class PublishedModelTest(tf.test.TestCase, parameterized.TestCase):
     def setUp(self):
         super().setUp()

@@ -70,6 +70,7 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
         self.assertCloseToFloat(name, exported(name, activation_bits=16)[1])
 
     @parameterized.product(name=list(CASES), bits=[8, 16])
+    @pytest.mark.slow
     def test_tflite_micro(self, name, bits):
         options = {"target": "tflite-micro", "activation_bits": bits}
         if name in LACKING["tflite-micro"]:
@@ -110,6 +111,7 @@ class KernelTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEmpty(devices.ops_left_on_cpu(file, target))
 
     @parameterized.named_parameters(NAMED)
+    @pytest.mark.slow
     def test_ethos_u(self, name):
         self.assertRunsOnNpu(name, "ethos-u")
 
