@@ -96,9 +96,9 @@ _DEFECTS = (
         "dense_on_rows",
     ),
     Defect(
-        "an 8-bit sigmoid or tanh saturates at zero if its input's scale is 8 or more",
+        "an 8-bit sigmoid or tanh saturates too soon if its input's scale is 4 or more",
         names("LOGISTIC TANH"),
-        lambda op: not op.is_wide and op.inputs[0].is_quantized and op.inputs[0].scale[0] >= 7.5,
+        lambda op: not op.is_wide and op.inputs[0].is_quantized and op.inputs[0].scale[0] >= 3.75,
         "table_lookup",
     ),
     Defect("most operators take at most four axes", None, has_many_axes, "fewer_axes"),

@@ -112,6 +112,14 @@ class LegalizeTest(tf.test.TestCase, parameterized.TestCase):
         )
         self.assertAllClose(devices.run_on_micro(file, x)[0][:, :4], gate(x), atol=0.02)
 
+    def test_first_code_of_a_coarse_sigmoid_on_tflite_micro(self):
+        x = np.float32([[-127, -1, 0, 1, 128], [128, 1, 0, -1, -127]]) * 4.1
+        options = {"target": "tflite-micro", "rules": [{"pattern": "", "activation_bits": 8}]}
+        qmodel = quantize.prepare(lambda x: (tf.sigmoid(x), x / 2), x, effort="fast", **options)
+        self.assertAllClose(
+            devices.run_on_micro(File.export(qmodel), x)[0], tf.sigmoid(x), atol=5e-3
+        )
+
     def test_dense_with_one_scale_on_tflite_micro(self):
         self.assertRightOn(
             runtimes.BUILDS, FORMS["dense"], target="tflite-micro", per_channel=False
