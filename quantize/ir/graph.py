@@ -45,6 +45,12 @@ class LoweredGraph:
     def readers(self) -> Mapping[Tensor, list[Op]]:
         return readers_of(self.ops)
 
+    @functools.cached_property
+    def expression_uses(self) -> collections.Counter[str]:
+        """How many of the ops' expressions read each variable or tensor, by its name."""
+        expressions = (x for op in self.ops for x in op.expressions)
+        return collections.Counter(name for x in expressions for name in set(x.tensors()))
+
     @property
     def tensors(self) -> list[Tensor]:
         return [*self.inputs, *self.producers]

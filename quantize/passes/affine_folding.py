@@ -6,7 +6,6 @@ beta before a transformer's dense layers.
 
 from __future__ import annotations
 
-import collections
 import functools
 import operator
 from typing import NamedTuple
@@ -47,8 +46,7 @@ class _Folder:
         # Training adds something at these nodes, so their ops must stay.
         self._detours = c.program.training.detours
         self._samples = dict(zip(lowered.inputs, next(batches(c.program, c.samples))))
-        expressions = [expr for op in lowered.ops for expr in op.expressions]
-        self._uses = collections.Counter(name for e in expressions for name in set(e.tensors()))
+        self._uses = lowered.expression_uses
         self._made = {tensor.name for tensor in (*lowered.inputs, *self._graph.producers)}
         self._needed = {*self._uses, *(y.name for y in lowered.outputs)}
 

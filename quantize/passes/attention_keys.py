@@ -27,7 +27,7 @@ def centre_keys(c: Compilation) -> LoweredGraph:
     if not paths:
         return graph
     layers, pinned = sole_users(graph), set[str]().union(*read_in_training(c.program, graph))
-    pinned |= {name for op in graph.ops for x in op.expressions for name in x.tensors()}
+    pinned.update(graph.expression_uses)
     paths = [
         path
         for path in paths

@@ -45,7 +45,7 @@ class _Splitter:
     def __init__(self, c: Compilation) -> None:
         self._c, graph = c, c.graph
         self._pinned = set[str]().union(*read_in_training(c.program, graph))
-        self._pinned |= {name for op in graph.ops for x in op.expressions for name in x.tensors()}
+        self._pinned.update(graph.expression_uses)
         self._pinned |= {y.name for y in (*graph.outputs, *c.results.tensors)}
         detours = c.program.training.detours.keys()
         adjustable = {

@@ -38,7 +38,7 @@ def drop_redundant_activations(c: Compilation) -> LoweredGraph:
 def fuse_activations(c: Compilation) -> LoweredGraph:
     """Takes those that lowering recognised only as a whole, such as two rectifiers in a row."""
 
-    needed = {name for op in c.graph.ops for x in op.expressions for name in x.tensors()}
+    needed = c.graph.expression_uses
 
     def fused(op: Op) -> Replacements | None:
         source = c.graph.producers.get(op.tensors[0]) if op.kernel in _ABSORBED else None

@@ -9,8 +9,6 @@ Dropout on the way then acts on centred values, and the slight mean that it adds
 
 from __future__ import annotations
 
-import collections
-
 import numpy as np
 
 from quantize.analysis import structure
@@ -49,9 +47,7 @@ class _Centring:
     def __init__(self, c: Compilation, means: dict[Op, Op]) -> None:
         self._c, self._means, graph = c, means, c.graph
         self._layers = sole_users(graph)
-        self._uses = collections.Counter(
-            name for op in graph.ops for x in op.expressions for name in set(x.tensors())
-        )
+        self._uses = graph.expression_uses
         pinned = read_in_training(c.program, graph)[1] | {y.name for y in graph.outputs}
         # The ops whose rows may be shifted, since only norms read them in the end.
         self._free: set[Op] = set()
